@@ -1,0 +1,1 @@
+"""Measurements behind docs/performance.md and docs/quality.md. Run each with `python -m`."""

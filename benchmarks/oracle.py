@@ -1,0 +1,101 @@
+"""Compare the product's loss and gradients with the plain model's, on the same weights and negatives."""
+
+from collections.abc import Callable
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.plain import PlainCPC
+from configs.schema import Config
+from model import infonce
+from model.cpc import Learner
+from model.predictors import LinearPredictor
+from training.hardware import Hardware
+
+
+def _as_plain(learner: Learner, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+    """`read` of each of the product's weights, in the plain model's names and layouts."""
+    plain = {}
+    for stream, loss in learner.losses.items():
+        own, encoder = {}, learner.model.encoders[stream]
+        for index, conv in enumerate(encoder.layers):
+            weight = read(conv.weight)
+            own[f"convs.{index}.weight"] = weight.mT if weight.ndim == 3 else weight[..., None]
+            own[f"convs.{index}.bias"] = read(conv.bias)
+        for prefix, module in [
+            ("norms", encoder.norms),
+            ("project", loss.project),
+            ("", learner.model.contexts[stream]),
+        ]:
+            own |= {name: read(weight) for name, weight in module.named_parameters(prefix)}
+        if isinstance(loss.predictor, LinearPredictor):
+            maps = read(loss.predictor.maps.weight).chunk(loss.settings.steps)
+            own |= {f"heads.{step}.weight": weight for step, weight in enumerate(maps)}
+        else:
+            names = {"qkv": "self_attn.in_proj_", "output": "self_attn.out_proj.", "expand": "linear1."}
+            names |= {"contract": "linear2.", "norm1": "norm1.", "norm2": "norm2."}
+            for name, stacked in loss.predictor.layers.named_parameters():
+                layer, kind = name.split(".")
+                for step, weight in enumerate(read(stacked)):
+                    key = f"heads.{step}.{names[layer]}{'bias' if kind == 'bias' else 'weight'}"
+                    own[key] = weight.T if kind == "weight" else weight[0]
+        plain |= {f"streams.{stream}.{name}": value.cpu().double() for name, value in own.items()}
+    return plain
+
+
+def _negatives(candidates: list[list[int]], time: int, nearest: int, steps: int) -> Tensor:
+    """For each prediction, its window's candidates without the positive, or else without the last."""
+
+    def without(drawn: list[int], positive: int) -> list[int]:
+        return [index for index in drawn if index != positive][: len(drawn) - 1]
+
+    by_target = [
+        [without(drawn, row * time + t) for t in range(time)] for row, drawn in enumerate(candidates)
+    ]
+    origins = time - nearest - steps + 1
+    return torch.stack([torch.tensor(by_target)[:, nearest + step :][:, :origins] for step in range(steps)])
+
+
+def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float]:
+    """The relative errors of the loss and of the whole gradient, against float64."""
+    settings = config.loss.model_copy(update={"dropout": 0.0})
+    hardware.seed(0)
+    learner = Learner(config.model, settings).to(hardware.device)
+    # Bursts of noise, so that frames differ as they do in speech.
+    audio = torch.randn(batch, config.data.window) * torch.rand(
+        batch, config.data.window // 160
+    ).repeat_interleave(160, 1)
+    lengths, speakers = torch.full((batch,), config.data.window), torch.zeros(batch, dtype=torch.long)
+
+    draws, draw = [], infonce.draw_candidates
+
+    def recorded(*arguments):
+        draws.append(draw(*arguments))
+        return draws[-1]
+
+    with mock.patch.object(infonce, "draw_candidates", recorded), hardware.autocast():
+        totals, _ = learner(*(x.to(hardware.device) for x in (audio, lengths, speakers)))
+    loss, scale = learner.mean(totals)[infonce.LOSS], 1024 if hardware.precision == "fp16" else 1
+    (scale * loss).backward()
+
+    time, chosen = config.data.window // config.model.hop, {}
+    for name, stream in settings.streams(config.model).items():
+        if stream.negatives_from == "window" and stream.negatives + 1 >= time:
+            candidates = torch.arange(batch * time).view(batch, time)
+        else:
+            candidates = draws.pop(0)[0]
+        chosen[name] = _negatives(candidates.tolist(), time, stream.offset + 1, stream.steps)
+    plain = PlainCPC(config.model, settings).double()
+    plain.load_state_dict(dict(plain.named_buffers()) | _as_plain(learner, Tensor.detach))
+    expected = plain(audio.double(), chosen)
+    expected.backward()
+
+    ours = _as_plain(learner, lambda weight: weight.grad / scale)
+    wanted, got = (
+        torch.cat(x)
+        for x in zip(
+            *((w.grad.flatten(), ours[n].flatten()) for n, w in plain.named_parameters()), strict=True
+        )
+    )
+    return abs(loss.item() / expected.item() - 1), ((got - wanted).norm() / wanted.norm()).item()

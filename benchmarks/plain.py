@@ -1,0 +1,114 @@
+"""CPC written the ordinary way: stock layers, eager, float32, negatives copied for each step.
+
+It is the baseline for speed and the oracle for the loss and its gradients, so it shares no
+arithmetic with `model/`. Run alone, it prints the median seconds per step.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torchaudio.transforms import MelSpectrogram
+
+from configs.resolve import check, read_words
+from model.settings import LossSettings, ModelSettings
+
+
+class PlainStream(nn.Module):
+    def __init__(self, channels: int, model: ModelSettings, loss: LossSettings) -> None:
+        super().__init__()
+        self.model, self.loss, width = model, loss, model.width
+        self.convs = nn.ModuleList()
+        for stride in model.strides:
+            self.convs.append(nn.Conv1d(channels, width, 2 * stride, stride, (stride + 1) // 2))
+            channels = width
+        self.convs.extend(nn.Conv1d(width, width, 1) for _ in range(model.frame_layers))
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in self.convs if model.norm)
+        dim = width if model.context == "average" else model.context_dim
+        if model.context != "average":
+            kind = {"gru": nn.GRU, "lstm": nn.LSTM}[model.context]
+            self.rnn = kind(width, dim, model.context_layers, batch_first=True)
+        self.project = nn.Linear(width, loss.target_dim) if loss.target_dim else nn.Identity()
+        self.heads = nn.ModuleList(
+            nn.Linear(dim, loss.target_dim or width, bias=False)
+            if loss.predictor == "linear"
+            else nn.TransformerEncoderLayer(dim, 8, loss.feedforward, loss.dropout, batch_first=True)
+            for _ in range(loss.steps)
+        )
+
+    def forward(self, x: Tensor, chosen: Tensor | None) -> Tensor:
+        """`chosen` gives each prediction's negatives, `[steps, batch, origins, negatives]`."""
+        for index, conv in enumerate(self.convs):
+            x = conv(x)[..., :-1] if conv.kernel_size == (2,) else conv(x)  # stride 1 pads one side only
+            x = F.relu(self.norms[index](x.transpose(1, 2)).transpose(1, 2) if self.norms else x)
+        z = x.transpose(1, 2)
+        batch, steps, _ = z.shape
+        if self.model.context == "average":
+            ago = torch.arange(steps, device=z.device)[:, None] - torch.arange(steps, device=z.device)
+            context = F.normalize(((ago >= 0) & (ago < self.model.span)).to(z.dtype), p=1, dim=1) @ z
+        else:
+            context = self.rnn(z)[0]
+        targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset
+        context, flat = context[:, :origins], targets.reshape(batch * steps, -1)
+        if chosen is None:
+            count = min(self.loss.negatives, steps - 1 if self.loss.negatives_from == "window" else len(flat))
+            negatives = flat[torch.randint(len(flat), (batch, origins, count), device=z.device)]
+        future = torch.full((origins, origins), -torch.inf, device=z.device, dtype=z.dtype).triu(1)
+
+        total = 0
+        for step, head in enumerate(self.heads):
+            guess = (
+                head(context) if self.loss.predictor == "linear" else head(context, future, is_causal=True)
+            )
+            positive = targets[:, 1 + self.loss.offset + step :][:, :origins]
+            options = torch.cat(
+                [positive.unsqueeze(2), negatives if chosen is None else flat[chosen[step]]], 2
+            )
+            scores = (options * guess.unsqueeze(2)).sum(3) / self.loss.temperature
+            total += (scores.logsumexp(2) - scores[..., 0]).mean()
+        return total / len(self.heads)
+
+
+class PlainCPC(nn.Module):
+    def __init__(self, model: ModelSettings, loss: LossSettings) -> None:
+        super().__init__()
+        self.mel = MelSpectrogram(16000, 400, hop_length=160, n_mels=80, center=False)
+        self.on_mels = model.frontend == "logmel"
+        self.streams = nn.ModuleDict(
+            {
+                name: PlainStream(80 if self.on_mels else 1, model.streams[name], settings)
+                for name, settings in loss.streams(model).items()
+            }
+        )
+
+    def forward(self, audio: Tensor, chosen: dict[str, Tensor] | None = None) -> Tensor:
+        x = (self.mel(F.pad(audio, (120, 120))) + 1e-6).log() if self.on_mels else audio.unsqueeze(1)
+        losses = [stream(x, chosen[name] if chosen else None) for name, stream in self.streams.items()]
+        return sum(losses) / len(losses)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="a recipe and settings, as after `with`")
+    config = check(read_words(parser.parse_args().words))
+    device = "cuda" if config.device == "cuda" else "cpu"
+    model = PlainCPC(config.model, config.loss).to(device)
+    optimiser = torch.optim.Adam(model.parameters(), config.learning_rate)
+    seconds = []
+    for _ in range(2 + (config.max_steps or 8)):
+        audio = torch.randn(config.batch_size, config.data.window, device=device)
+        began = time.perf_counter()
+        optimiser.zero_grad()
+        loss = model(audio)
+        loss.backward()
+        optimiser.step()
+        float(loss.detach())  # waits for the device
+        seconds.append(time.perf_counter() - began)
+    print(statistics.median(seconds[2:]))
+
+
+if __name__ == "__main__":
+    main()

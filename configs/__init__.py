@@ -1,0 +1,1 @@
+"""The typed schema with its defaults, and one YAML file per recipe."""

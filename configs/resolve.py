@@ -1,0 +1,182 @@
+"""From the words after `with` to a checked config.
+
+Values stay text until the schema, which knows each one's type, reads them. That is why
+`fp16=false` is false, `2e-4` is a number and `job=2024_01` is a name.
+"""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from configs.schema import Config
+from model.errors import InputError
+from model.settings import Settings
+
+RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+# These define the task, the order of the data, or what "best" means.
+FIXED_ON_RESUME = (
+    "model.",
+    "loss.",
+    "seed",
+    "batch_size",
+    "data.window",
+    "validation.best",
+    "validation.windows",
+)
+Flat = dict[str, Any]  # by dotted key
+
+
+def _walk(kind: type[Settings], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in kind.model_fields.items():
+        yield prefix + name, field
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from _walk(field.annotation, f"{prefix}{name}.")
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    """Every key and section of the schema."""
+    return dict(_walk(Config))
+
+
+def flatten(nested: Mapping[str, Any], prefix: str = "") -> Flat:
+    flat: Flat = {}
+    for key, value in nested.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def nearest(word: str, choices: list[str]) -> str:
+    same_name = [key for key in choices if key.rpartition(".")[2] == word.lower().rpartition(".")[2]]
+    initials = [key for key in choices if "".join(part[0] for part in key.split("_")) == word]
+    return difflib.get_close_matches(word.lower(), same_name or initials or choices, n=1, cutoff=0)[0]
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Reads every value as text, and refuses a key that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{twice[0]} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{source}{line} is not valid YAML: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from None
+
+
+def _read_file(word: str) -> Flat:
+    path = RECIPES.get(word, Path(word))
+    if not path.is_file():
+        if path.suffix:
+            raise InputError(f"the config file {word} does not exist")
+        raise InputError(f"{word!r} is not key=value, a config file or a recipe ({', '.join(RECIPES)})")
+    content = _parse_yaml(path.read_bytes(), word)
+    if not content or not isinstance(content, dict):
+        raise InputError(f"{word} holds no settings: expected lines of `key: value`")
+    return flatten(content)
+
+
+def _read_assignment(word: str) -> Flat:
+    key, _, text = (part.strip() for part in word.partition("="))
+    if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
+        return {key: text[1:-1]}
+    if text[:1] + text[-1:] in ("[]", "{}"):
+        return flatten({key: _parse_yaml(text, key)})
+    if not text:  # most often an unset shell variable, which must not select a default
+        raise InputError(f"{key} has no value. To unset it, write {key}=None")
+    return {key: text}
+
+
+def _choices(annotation: Any) -> list[Any]:
+    if get_origin(annotation) is Literal:
+        return list(get_args(annotation))
+    return [choice for inner in get_args(annotation) for choice in _choices(inner)]
+
+
+def _as_meant(key: str, value: Any) -> Any:
+    keys = [key for key, field in fields().items() if field.default_factory is None]
+    if key not in keys:
+        if inner := [name for name in keys if name.startswith(f"{key}.")]:
+            raise InputError(f"{key} is a section: set its keys, such as {inner[0]}")
+        raise InputError(f"there is no setting {key}. Did you mean {nearest(key, keys)}?")
+    if not isinstance(value, str):
+        return value
+    annotation = fields()[key].annotation
+    if value.lower() in ("none", "null", "~"):
+        return None
+    if value.lower() in _choices(annotation):
+        return value.lower()
+    if re.fullmatch(r"\d+(\.\d+)?[eE]\d\d?", value) and re.search(r"\bint\b", str(annotation)):
+        return float(value)  # max_steps=1e5
+    return value
+
+
+def read_words(words: list[str]) -> Flat:
+    """The settings that the user gave: recipes and files in order, then every `key=value`."""
+    given: Flat = {}
+    for word in sorted(words, key=lambda word: "=" in word):
+        settings = _read_assignment(word) if "=" in word else _read_file(word)
+        given |= {key: _as_meant(key, value) for key, value in settings.items()}
+    return given
+
+
+def check(given: Flat, stored: Flat | None = None) -> Config:
+    """Lay the given settings over the defaults, or over those of the run that is continued."""
+    config = _validate({**(stored or {}), "fp16": None, **given})
+    if config.fp16 is None:
+        return config
+    precision = "fp16" if config.fp16 else "fp32"
+    if given.get("precision", "auto") not in ("auto", precision):
+        raise InputError(f"fp16={config.fp16} contradicts precision={config.precision}: set only one")
+    return config.model_copy(update={"precision": precision})
+
+
+def check_resumed(given: Flat, stored: Flat) -> Config:
+    config = check(given, stored | {"resume": None, "start_epoch": None})
+    for key, value in flatten(config.model_dump()).items():
+        if key.startswith(FIXED_ON_RESUME) and stored.get(key, value) != value:
+            raise InputError(
+                f"{key} cannot change from {stored[key]} to {value} in a resumed run. "
+                "init_from= starts a new run from its weights"
+            )
+    return config
+
+
+def _validate(flat: Flat) -> Config:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = value
+    try:
+        return Config.model_validate(nested)
+    except ValidationError as error:
+        faults = [(_key_at(fault["loc"]), fault["msg"]) for fault in error.errors()]
+    key = faults[0][0]
+    reasons = (
+        re.sub(r"^(Value error,|Input|String|List) |, unable to parse.*", "", m)
+        for k, m in faults
+        if k == key
+    )
+    reason = " or ".join(dict.fromkeys(reasons)).replace(" or should be", " or")
+    raise InputError(f"{key}={flat[key]!r} {reason}" if key in flat else f"{key}{'.' * bool(key)}{reason}")
+
+
+def _key_at(location: tuple[int | str, ...]) -> str:
+    """The key or section of a fault, without the members of unions that pydantic appends."""
+    keys = (".".join(map(str, location[:depth])) for depth in (2, 1))
+    return next((key for key in keys if key in fields()), "")

@@ -1,0 +1,54 @@
+"""The encoder: strided convolutions, then per-frame layers. Channels come last throughout."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .settings import ModelSettings
+from .winograd import ReluConv
+
+
+class StridedConv(nn.Module):
+    """A convolution whose kernel is twice its stride, padded to give one output per stride.
+
+    `weight` is `[outputs, kernel, inputs]`. All but the first take the ReLU of their input.
+    """
+
+    def __init__(self, inputs: int, outputs: int, stride: int, first: bool) -> None:
+        super().__init__()
+        self.stride, self.first = stride, first
+        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, 2 * stride, inputs)))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        before, after = (self.stride + 1) // 2, self.stride // 2
+        if self.first:  # its input is narrow, so laying each kernel's frames side by side is cheap
+            folded = F.pad(x, (0, 0, before, after)).reshape(x.shape[0], -1, self.stride * x.shape[2])
+            patches = torch.cat([folded[:, :-1], folded[:, 1:], torch.ones_like(folded[:, 1:, :1])], 2)
+            return F.linear(patches, torch.cat([self.weight.flatten(1), self.bias[:, None]], 1))
+        if x.is_cpu and x.dtype != torch.float32:
+            return ReluConv.apply(x, self.weight, self.bias)
+        image, weight = x.relu()[:, None].permute(0, 3, 1, 2), self.weight[:, None].permute(0, 3, 1, 2)
+        y = F.conv2d(image, weight, self.bias, (1, self.stride), (0, before))
+        return y.permute(0, 2, 3, 1).squeeze(1)
+
+
+class Encoder(nn.Module):
+    """`[batch, time, channels]` to `[batch, steps, width]`: the paper's g_enc. A ReLU follows each layer."""
+
+    def __init__(self, inputs: int, settings: ModelSettings) -> None:
+        super().__init__()
+        width = settings.width
+        self.layers = nn.ModuleList(
+            StridedConv(width if index else inputs, width, stride, first=not index)
+            for index, stride in enumerate(settings.strides)
+        )
+        self.layers.extend(nn.Linear(width, width) for _ in range(settings.frame_layers))
+        self.norms = nn.ModuleList(
+            nn.LayerNorm(width) if settings.norm else nn.Identity() for _ in self.layers
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            x = norm(layer(x if isinstance(layer, StridedConv) else x.relu()))
+        return x.relu()

@@ -1,0 +1,58 @@
+"""The network as an ONNX graph: `audio [batch, samples]` in, `features [batch, frames, dim]` out."""
+
+import copy
+import io
+import warnings
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .cpc import CPC
+from .frontend import LogMel
+from .settings import FRAME, MEL_WINDOW, SAMPLE_RATE, Layer
+
+
+class RealLogMel(LogMel):
+    """ONNX has no complex numbers, so the Fourier transform becomes a convolution."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        basis = torch.fft.rfft(torch.diag(self.mel.spectrogram.window.double()))
+        self.basis = torch.cat([basis.real, basis.imag], 1).T[:, None].float()
+
+    def power(self, audio: Tensor) -> Tensor:
+        squares = F.conv1d(audio[:, None], self.basis, stride=FRAME).square().transpose(1, 2)
+        bins = MEL_WINDOW // 2 + 1
+        return squares[..., :bins] + squares[..., bins:]
+
+
+class _OneLayer(nn.Module):
+    def __init__(self, model: CPC, layer: Layer) -> None:
+        super().__init__()
+        self.model, self.layer = model, layer
+
+    def forward(self, audio: Tensor) -> Tensor:
+        return self.model(audio, self.layer)
+
+
+def to_onnx(model: CPC, layer: Layer) -> bytes:
+    model = copy.deepcopy(model).cpu()
+    if isinstance(model.frontend, LogMel):
+        frontend = RealLogMel()
+        frontend.load_state_dict(model.frontend.state_dict())
+        model.frontend = frontend
+    graph = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        # The tracing exporter keeps recurrent layers whole, and so their length free.
+        torch.onnx.export(
+            _OneLayer(model, layer).eval(),
+            (torch.zeros(2, SAMPLE_RATE),),
+            graph,  # type: ignore[arg-type]
+            dynamo=False,
+            opset_version=17,
+            input_names=["audio"],
+            output_names=["features"],
+            dynamic_axes={"audio": {0: "batch", 1: "samples"}, "features": {0: "batch", 1: "frames"}},
+        )
+    return graph.getvalue()

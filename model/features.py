@@ -1,0 +1,167 @@
+"""The one path from audio to features: whole, batched, in chunks or streamed."""
+
+from os import PathLike
+from typing import Any, get_args
+
+import numpy as np
+import soxr
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .audio import read_audio, to_model_rate
+from .errors import InputError
+from .settings import FRAME, SAMPLE_RATE, Layer
+
+SAMPLES_AT_ONCE = 30 * SAMPLE_RATE  # over the whole batch; bounds memory
+
+
+class Extractor(nn.Module):
+    """Anything that makes features: a local encoding of the audio, then a causal summary of it."""
+
+    hop: int  # samples per encoded step
+    reach: tuple[int, int]  # samples before and after its own that a step depends on
+
+    def encode(self, audio: Tensor) -> list[Tensor]:
+        """`[batch, steps * hop]` to one `[batch, steps, width]` per stream."""
+        raise NotImplementedError
+
+    def summarise(self, codes: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
+        return codes, state
+
+    def dim(self, layer: Layer = "context") -> int:
+        with torch.no_grad():
+            return self(torch.zeros(1, FRAME, device=self.device), layer).shape[2]
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.buffers()).device
+
+    @property
+    def lookahead(self) -> int:
+        """The most samples past a frame's end that it depends on."""
+        return self.hop - FRAME + self.reach[1]
+
+    def frames(self, audio: Tensor, steps: slice, layer: Layer, state: Any) -> tuple[Tensor, Any]:
+        outputs = [code[:, steps] for code in self.encode(audio)]
+        if layer == "context":
+            outputs, state = self.summarise(outputs, state)
+        joined = torch.cat(outputs, 2)
+        return joined[:, :, None].expand(-1, -1, self.hop // FRAME, -1).flatten(1, 2), state
+
+    def forward(self, audio: Tensor, layer: Layer = "context") -> Tensor:
+        """`[batch, samples]` at 16 kHz to `[batch, samples // 160, dim]`, in one differentiable pass."""
+        samples = audio.shape[1]
+        padded = F.pad(audio, (0, self.hop - samples % self.hop + _round_up(self.reach[1], self.hop)))
+        return self.frames(padded, slice(None), layer, None)[0][:, : samples // FRAME]
+
+    def features(
+        self,
+        audio: str | PathLike[str] | np.ndarray | Tensor,
+        sample_rate: int = SAMPLE_RATE,
+        layer: Layer = "context",
+    ) -> np.ndarray:
+        """A file, or an array at `sample_rate`, to float32 `[frames, dim]`.
+
+        Frame t describes the audio from 10t to 10t + 10 ms.
+        """
+        if isinstance(audio, str | PathLike):
+            samples = read_audio(audio)
+        else:
+            samples = _as_floats(audio)
+            if samples.ndim == 2 and 0 < len(samples) < samples.shape[1]:  # channels first
+                samples = samples.T
+            samples = to_model_rate(samples, sample_rate)
+        return BatchStream(self, layer).push(samples[None], last=True)[0]
+
+    def stream(self, sample_rate: int = SAMPLE_RATE, layer: Layer = "context") -> "Stream":
+        """Start a new recording that arrives in chunks."""
+        return Stream(BatchStream(self, layer), sample_rate)
+
+
+def _round_up(samples: int, hop: int) -> int:
+    return -(-samples // hop) * hop
+
+
+def _as_floats(audio: np.ndarray | Tensor) -> np.ndarray:
+    samples = audio.numpy(force=True) if isinstance(audio, Tensor) else np.asarray(audio)
+    if samples.dtype in (np.int16, np.int32):
+        samples = samples / -np.iinfo(samples.dtype).min
+    if samples.ndim not in (1, 2) or samples.dtype.kind != "f":
+        raise InputError(
+            f"audio must be float, int16 or int32 in 1 or 2 axes, not {samples.dtype} {samples.shape}"
+        )
+    if not np.isfinite(samples).all():
+        raise InputError("the audio holds NaN or infinite samples")
+    return samples.astype(np.float32, copy=False)
+
+
+class BatchStream:
+    """Holds all the state of one batch of recordings, and nothing outlives it."""
+
+    def __init__(self, extractor: Extractor, layer: Layer, batch: int = 1) -> None:
+        if layer not in get_args(Layer):
+            raise InputError(f"layer must be 'context' or 'encoder', not {layer!r}")
+        self.extractor, self.layer = extractor, layer
+        self.buffer = np.zeros((batch, 0), np.float32)
+        self.history = 0  # samples at the buffer's start whose steps are already out
+        self.state: Any = None
+        self.ended = False
+
+    def push(self, audio: np.ndarray, last: bool = False) -> np.ndarray:
+        """Take `[batch, samples]` and return the frames that it completes. Silence follows the last."""
+        if self.ended:
+            raise InputError("this stream has finished: start another")
+        self.ended = last
+        hop, (before, after) = self.extractor.hop, self.extractor.reach
+        self.buffer = np.concatenate([self.buffer, audio], 1)
+        waiting = self.buffer.shape[1] - self.history
+        frames = waiting // FRAME if last else max(0, waiting - after) // hop * (hop // FRAME)
+        if not frames:
+            return np.empty((len(audio), 0, self.extractor.dim(self.layer)), np.float32)
+
+        blocks, limit = [], max(16, SAMPLES_AT_ONCE // (len(audio) * hop))
+        total = _round_up(frames * FRAME, hop) // hop
+        for done in range(0, total, limit):
+            end = self.history + min(limit, total - done) * hop
+            blocks.append(self._run(end, end + _round_up(after, hop)))
+            self.history = min(end, _round_up(before, hop))
+            self.buffer = self.buffer[:, end - self.history :]
+        return (blocks[0] if len(blocks) == 1 else np.concatenate(blocks, 1))[:, :frames]
+
+    @torch.inference_mode()
+    def _run(self, end: int, needed: int) -> np.ndarray:
+        audio = torch.from_numpy(self.buffer[:, :needed]).to(self.extractor.device)
+        steps = slice(self.history // self.extractor.hop, end // self.extractor.hop)
+        # TF32, cuDNN's default, would make features depend on how the audio was batched.
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            audio = F.pad(audio, (0, needed - audio.shape[1]))
+            frames, self.state = self.extractor.frames(audio, steps, self.layer, self.state)
+        return frames.contiguous().cpu().numpy()
+
+
+class Stream:
+    """`push` chunks of any size, then `finish`. Joined, the results equal `features` of the whole."""
+
+    def __init__(self, batch: BatchStream, sample_rate: int) -> None:
+        self.batch, self.rate = batch, sample_rate
+        self.resampler = (
+            soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1) if sample_rate != SAMPLE_RATE else None
+        )
+        self.received = self.passed_on = 0
+
+    def push(self, chunk: np.ndarray | Tensor) -> np.ndarray:
+        """Take `[samples]` or `[samples, channels]`; return the `[frames, dim]` now complete."""
+        return self._push(to_model_rate(_as_floats(chunk), SAMPLE_RATE), last=False)
+
+    def finish(self) -> np.ndarray:
+        """Return the frames that were waiting for their look-ahead."""
+        return self._push(np.zeros(0, np.float32), last=True)
+
+    def _push(self, samples: np.ndarray, last: bool) -> np.ndarray:
+        if self.resampler and not self.batch.ended:
+            self.received += len(samples)
+            samples = self.resampler.resample_chunk(np.ascontiguousarray(samples), last)
+            samples = samples[: self.received * SAMPLE_RATE // self.rate - self.passed_on]
+            self.passed_on += len(samples)
+        return self.batch.push(samples[None], last)[0]

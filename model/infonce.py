@@ -1,0 +1,89 @@
+"""The InfoNCE loss as batched matrix products."""
+
+import torch
+from torch import Tensor, nn
+
+from .predictors import PREDICTORS
+from .settings import LossSettings
+
+# The rows of the totals that the loss returns. Each has one column per predicted step.
+COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)
+TIE = 1e-5  # a positive that leads by rounding error alone has not won
+
+
+def draw_candidates(valid: Tensor, pools: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Draw `count` distinct steps for each window, uniformly from the valid steps of its pool.
+
+    `valid` is `[batch, time]`; windows with equal `pools` share one. Returns indices into the
+    flattened batch, `[batch, count]`, and each pool's size. Draws beyond that size are repeats.
+    """
+    pools = (pools[:, None] > pools).sum(1)  # renumbered from 0
+    keys = (pools[:, None] << 31) + torch.randint(1 << 31, valid.shape, device=valid.device)
+    shuffled = keys.masked_fill(~valid, 1 << 62).flatten().argsort()
+    steps = valid.sum(1)
+    first = ((pools[:, None] > pools) * steps).sum(1, keepdim=True)
+    size = ((pools[:, None] == pools) * steps).sum(1, keepdim=True)
+    start = torch.randint(1 << 31, first.shape, device=valid.device)
+    picks = first + (start + torch.arange(count, device=valid.device)) % size.clamp(min=1)
+    return shuffled[picks.clamp(max=len(shuffled) - 1)], size[:, 0]
+
+
+class InfoNCE(nn.Module):
+    """Scores each prediction's positive against negatives that its window's predictions share.
+
+    A window draws `negatives + 1` distinct candidates. Each prediction puts its positive in
+    place of one of them: the positive's own copy if it was drawn, else the last. What remains
+    is a uniform sample of the other steps.
+    """
+
+    def __init__(self, context_dim: int, width: int, settings: LossSettings) -> None:
+        super().__init__()
+        assert isinstance(settings.offset, int), "resolved by LossSettings.streams"
+        self.settings, self.nearest = settings, settings.offset + 1
+        self.project = nn.Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
+        self.predictor = PREDICTORS[settings.predictor](context_dim, settings.target_dim or width, settings)
+
+    def score(self, context: Tensor, targets: Tensor) -> Tensor:
+        """`[batch, steps, time, candidates]` from contexts and projected `[batch, candidates, dim]`."""
+        guesses = self.predictor(context)
+        scores = guesses.flatten(1, 2) @ (targets / self.settings.temperature).mT
+        return scores.unflatten(1, guesses.shape[1:3])
+
+    def forward(self, z: Tensor, context: Tensor, lengths: Tensor, speakers: Tensor) -> Tensor:
+        """Return the totals. `lengths` counts each window's steps that are not padding."""
+        batch, time, _ = z.shape
+        steps, source = self.settings.steps, self.settings.negatives_from
+        origins = time - self.nearest - steps + 1
+        rows, times = torch.arange(batch, device=z.device), torch.arange(time, device=z.device)
+        ahead = times[self.nearest :].unfold(0, origins, 1)  # [steps, origins]: each target's time
+        valid = times < lengths[:, None]
+        targets = self.project(z)
+
+        count = self.settings.negatives + 1
+        if source == "window" and count >= time:  # the whole window competes: nothing to draw
+            scores = self.score(context[:, :origins], targets).float()
+            count, size, slot = time, lengths, ahead.expand(batch, -1, -1)[..., None]
+        else:
+            count = min(count, batch * time)
+            pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}[source]
+            drawn, size = draw_candidates(valid, pools, count)
+            candidates = targets.flatten(0, 1).index_select(0, drawn.flatten()).view(batch, count, -1)
+            both = self.score(context[:, :origins], torch.cat([candidates, targets], 1))
+            scores, own = both.split([count, time], dim=3)
+            copies = drawn[:, None] == (rows[:, None] * time + times)[..., None]
+            copies[..., -1] = True
+            slot = copies.byte().argmax(2)[:, ahead, None]  # the first match
+            positive = own.gather(3, ahead.expand(batch, -1, -1)[..., None])
+            scores = scores.scatter(3, slot, positive).float()
+
+        size = size.clamp(1, count)[:, None, None]
+        scores = scores + torch.where(torch.arange(count, device=z.device) < size, 0.0, -1e30)[:, None]
+        log_odds = scores.log_softmax(3)
+        losses = -log_odds.gather(3, slot)[..., 0]
+        with torch.no_grad():
+            rival = log_odds.scatter(3, slot, -torch.inf).amax(3)
+            correct = -losses > rival + TIE * (1 + scores.gather(3, slot)[..., 0].abs())
+        terms = torch.broadcast_tensors(
+            torch.ones_like(losses), losses, correct.float(), size.log(), 1 / size
+        )
+        return torch.where(valid[:, ahead], torch.stack(terms), 0).sum((1, 3))

@@ -1,0 +1,92 @@
+"""Model files: safetensors that hold their own settings, so they load with nothing beside them."""
+
+import hashlib
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+
+from .cpc import CPC, Learner
+from .errors import InputError
+from .settings import LossSettings, ModelSettings
+
+FORMAT = "cpc-speech"
+FORMAT_VERSION = 1
+
+
+def check_version(version: int, path: Path) -> None:
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
+            "upgrade cpc-speech"
+        )
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: Path
+    learner: Learner
+    step: int
+    seen: np.ndarray  # keys of the utterances that it was trained on
+
+    @property
+    def digest(self) -> str:
+        """Identifies the network's weights and settings."""
+        digest = hashlib.sha256(self.learner.model.settings.model_dump_json().encode())
+        for tensor in self.learner.model.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+def serialise_model(learner: Learner, step: int, seen: np.ndarray) -> bytes:
+    tensors = {
+        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in learner.state_dict().items()
+    }
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(FORMAT_VERSION),
+        "model": learner.model.settings.model_dump_json(),
+        "loss": learner.settings.model_dump_json(),
+        "step": str(step),
+    }
+    return safetensors.torch.save(tensors | {"seen": torch.tensor(seen)}, metadata)
+
+
+def read_model_file(path: str | PathLike[str]) -> ModelFile:
+    """Read a model file, or the best model of a run folder."""
+    path = Path(path)
+    if path.is_dir():
+        path /= "best.safetensors"
+    if not path.exists():
+        raise InputError(f"the model file {path} does not exist")
+    if path.suffix == ".pt":
+        raise InputError(f"{path} is not a model file: give a run folder or its best or last.safetensors")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise InputError(f"{path} was not written by cpc-speech")
+            check_version(int(metadata["format_version"]), path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        seen = tensors.pop("seen").numpy()
+        with torch.random.fork_rng(devices=[]):
+            learner = Learner(
+                ModelSettings.model_validate_json(metadata["model"]),
+                LossSettings.model_validate_json(metadata["loss"]),
+            )
+        learner.load_state_dict(tensors)
+        return ModelFile(path, learner.eval(), int(metadata["step"]), seen)
+    except InputError:
+        raise
+    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
+
+
+def load_model(path: str | PathLike[str], device: str | torch.device = "cpu") -> CPC:
+    """The network in a model file or run folder, ready for `features` and `stream`."""
+    return read_model_file(path).learner.model.to(device)
