@@ -1,0 +1,62 @@
+"""From planned windows to tensors, in this process or in workers."""
+
+import signal
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from data.decoded import DecodedAudio
+from data.plan import Windows
+from data.table import Table
+from model.audio import AudioError, read_audio
+
+
+class Batch(NamedTuple):
+    audio: torch.Tensor  # [windows, samples], zero past each length
+    lengths: torch.Tensor  # 0 for a window whose file turned out to be bad
+    speakers: torch.Tensor
+    problems: dict[str, str]
+
+
+class WindowReader(Dataset[Batch]):
+    def __init__(self, table: Table, decoded_cache: Path | None = None) -> None:
+        self.file, self.start, self.length = table.file, table.start, table.length
+        self.decoded = DecodedAudio(table, decoded_cache) if decoded_cache else None
+
+    def __getitem__(self, windows: Windows) -> Batch:
+        audio = np.zeros((len(windows.rows), windows.samples), np.float32)
+        lengths = np.minimum(self.length[windows.rows], windows.samples)
+        problems = {}
+        for at, (row, offset) in enumerate(zip(windows.rows.tolist(), windows.offsets.tolist(), strict=True)):
+            length = int(lengths[at])
+            try:
+                if self.decoded and self.decoded.holds[row]:
+                    audio[at, :length] = self.decoded.read(row, offset, length)
+                else:
+                    start = int(self.start[row]) + offset
+                    audio[at, :length] = read_audio(self.file[row], start, start + length)
+            except AudioError as error:
+                problems[self.file[row]] = error.reason
+                lengths[at] = 0
+        return Batch(
+            torch.from_numpy(audio), torch.from_numpy(lengths), torch.tensor(windows.speakers), problems
+        )
+
+
+def load_batches(reader: WindowReader, plan: Iterable[Windows], workers: int, pin: bool) -> Generator[Batch]:
+    """Yield batches in the plan's order. Closing the generator ends the workers."""
+    loader = DataLoader(reader, batch_size=None, sampler=plan, num_workers=workers, pin_memory=pin)
+    if not hasattr(signal, "pthread_sigmask"):
+        yield from loader
+        return
+    # Workers inherit the blocked signals, so one sent to the whole group lets the step finish.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    try:
+        batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    yield from batches

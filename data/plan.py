@@ -1,0 +1,93 @@
+"""Which windows make up each batch: a pure function of the seed and the batch's number."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from data.table import Table, number_texts
+
+BUCKETS = 4
+
+
+class Windows(NamedTuple):
+    """One batch, before any audio is read."""
+
+    rows: np.ndarray
+    offsets: np.ndarray  # from each utterance's start
+    speakers: np.ndarray
+    samples: int  # the padded length
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """What the model needs of a window, in samples."""
+
+    samples: int
+    hop: int  # every padded length is a multiple of this
+    shortest: int  # the least that gives one prediction
+    horizon: int  # padding that lets a clip's last frames be predicted from every distance
+
+    def padded(self, lengths: np.ndarray) -> np.ndarray:
+        """The length bucket of each utterance."""
+        size = -(-self.samples // (BUCKETS * self.hop)) * self.hop
+        return np.minimum(-(-(lengths + self.horizon) // size) * size, self.samples)
+
+    def windows_per_bucket(self, lengths: np.ndarray) -> dict[int, int]:
+        """How many windows of each padded length make an epoch."""
+        padded, spans = self.padded(lengths), lengths.clip(min=self.samples)
+        return {int(size): int(spans[padded == size].sum()) // self.samples for size in np.unique(padded)}
+
+
+class BatchPlan:
+    """Batches are numbered from the start of training; ranks and micro-batches take turns.
+
+    An epoch lays the utterances of each length bucket end to end and marks a point every
+    window, so audio is sampled in proportion to its length and a short clip appears once.
+    `together` windows in a row come from one speaker, where the corpus allows.
+    """
+
+    def __init__(
+        self, table: Table, shape: WindowShape, batch_sizes: Mapping[int, int], together: int, seed: int
+    ) -> None:
+        self.lengths, self.window = table.length, shape.samples
+        self.batch_sizes, self.together, self.seed = batch_sizes, together, seed
+        # Without a label, only an utterance's own audio is known to be of its speaker.
+        self.speakers = np.where(table.speaker == "", -1 - np.arange(len(table)), number_texts(table.speaker))
+        self.counts, padded = shape.windows_per_bucket(self.lengths), shape.padded(self.lengths)
+        self.buckets = {size: np.flatnonzero(padded == size) for size in self.counts}
+        self.batches_per_epoch = sum(-(-count // batch_sizes[size]) for size, count in self.counts.items())
+        self._epoch = -1
+
+    def __getitem__(self, number: int) -> Windows:
+        epoch, index = divmod(number, self.batches_per_epoch)
+        if epoch != self._epoch:
+            self._lay_out(epoch)
+        size, first = map(int, self._batches[index])
+        rows, offsets = (column[first : first + self.batch_sizes[size]] for column in self._windows[size])
+        return Windows(rows, offsets, self.speakers[rows], size)
+
+    def _lay_out(self, epoch: int) -> None:
+        random = np.random.default_rng([self.seed, epoch])
+        self._windows = {size: self._shuffled_windows(size, random) for size in self.buckets}
+        starts = [(s, at) for s, count in self.counts.items() for at in range(0, count, self.batch_sizes[s])]
+        self._batches = random.permutation(np.array(starts))
+        self._epoch = epoch
+
+    def _shuffled_windows(self, size: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        members = random.permutation(self.buckets[size])
+        spans = self.lengths[members].clip(min=self.window)
+        ends = spans.cumsum()
+        points = np.arange(self.counts[size]) * self.window
+        points += random.integers(ends[-1] - points[-1])
+        hit = np.searchsorted(ends, points, side="right")
+        offsets = (points - ends[hit] + spans[hit] - self.window // 2).clip(0, spans[hit] - self.window)
+        rows = members[hit]
+
+        order = random.permutation(len(rows))
+        if self.together > 1:
+            order = order[np.argsort(self.speakers[rows[order]], kind="stable")]
+            runs = order[: len(order) // self.together * self.together].reshape(-1, self.together)
+            runs[:] = runs[random.permutation(len(runs))]
+        return rows[order], offsets[order]

@@ -1,0 +1,87 @@
+"""The held-out split. It depends on the table alone, so that runs with other seeds compare."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from data.plan import WindowShape
+from data.table import Table, hash_texts, number_texts
+from model.errors import InputError
+from model.settings import SAMPLE_RATE
+
+log = logging.getLogger("cpc")
+
+ONE_IN = 20
+LONG = 60 * SAMPLE_RATE
+
+
+def hold_out(table: Table, one_in: int = ONE_IN) -> tuple[Table, Table]:
+    """Return the training and held-out parts: one utterance in `one_in`, spread over the speakers.
+
+    A long recording gives its end instead, since it may be all there is of its speaker. Large
+    corpora give a smaller share, so that about an hour is held out.
+    """
+    one_in = max(one_in, int(table.hours))
+    cut = (table.length >= LONG) | (len(table) == 1)
+    whole = np.flatnonzero(~cut)
+    order = whole[np.lexsort((hash_texts(table.id)[whole], number_texts(table.speaker)[whole]))]
+    held = np.zeros(len(table), bool)
+    held[order[min(one_in, len(order)) // 2 :: one_in]] = True
+
+    tail = np.maximum(table.length // one_in, np.minimum(table.length // 4, 3 * SAMPLE_RATE))
+    border = np.where(cut, table.end - tail, table.end)
+    train = replace(table, end=border)[~held]
+    return train, replace(table, start=np.where(cut, border, table.start))[held | cut]
+
+
+def _without(table: Table, other: Table) -> Table:
+    """The rows of `table` that share no audio with `other`."""
+    keep = ~np.isin(table.keys(), other.keys())
+    for row in np.flatnonzero(keep & np.isin(table.stamp, other.stamp)):
+        overlaps = (other.start < table.end[row]) & (other.end > table.start[row])
+        keep[row] = not (overlaps & (other.stamp == table.stamp[row])).any()
+    return table[keep]
+
+
+@dataclass(frozen=True)
+class Split:
+    train: Table
+    valid: Table
+    seen: np.ndarray  # keys of the utterances that training hears any of
+
+    def listing(self) -> bytes:
+        """The held-out audio. Everything else in the corpus is training audio."""
+        rows = zip(self.valid.id, self.valid.start / SAMPLE_RATE, self.valid.end / SAMPLE_RATE, strict=True)
+        return "".join(f"{name}\t{start}\t{end}\n" for name, start, end in rows).encode()
+
+
+def split_corpus(corpus: Table, valid: Table | None, shape: WindowShape) -> Split:
+    def usable(table: Table, name: str) -> Table:
+        short = table.length < shape.shortest
+        limit = f"{1000 * shape.shortest // SAMPLE_RATE} ms, the least that gives a prediction"
+        if short.all():
+            raise InputError(f"{name} has no usable audio: no utterance lasts {limit}")
+        if short.any():
+            log.warning(
+                "Leaving out %d utterances, such as %s, shorter than %s.",
+                short.sum(),
+                table.id[short][0],
+                limit,
+            )
+        return table[~short] if short.any() else table
+
+    corpus = usable(corpus, "corpus")
+    if valid is None:
+        train, valid = hold_out(corpus)
+        seen = np.setdiff1d(corpus.keys(), valid.keys())
+    else:
+        train = _without(corpus, valid)
+        seen = train.keys()
+        if not len(train):
+            raise InputError("valid_corpus holds all of corpus, which leaves nothing to train on")
+        if len(train) < len(corpus):
+            log.info(
+                "%d utterances are in valid_corpus too, and are not trained on.", len(corpus) - len(train)
+            )
+    return Split(usable(train, "corpus"), usable(valid, "the held-out set"), seen)

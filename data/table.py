@@ -1,0 +1,89 @@
+"""The table of utterances that every source becomes."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
+
+import numpy as np
+
+from model.settings import SAMPLE_RATE
+
+TEXT = np.dtypes.StringDType()
+
+
+def hash_texts(texts: Iterable[str]) -> np.ndarray:
+    """One int64 per text, the same on every machine."""
+    digests = bytearray()
+    for text in texts:
+        digests += hashlib.blake2b(text.encode(), digest_size=8).digest()
+    return np.frombuffer(digests, "<i8")
+
+
+def number_texts(texts: Iterable[str]) -> np.ndarray:
+    """Number the distinct texts in order of appearance. Much faster than `np.unique` on text."""
+    numbers: dict[str, int] = {}
+    return np.fromiter((numbers.setdefault(text, len(numbers)) for text in texts), np.int64)
+
+
+def rank_within(groups: np.ndarray) -> np.ndarray:
+    """For each element, how many earlier elements are of its group."""
+    order = np.argsort(groups, kind="stable")
+    rank = np.empty(len(groups), np.int64)
+    rank[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return rank
+
+
+@dataclass(frozen=True)
+class Table:
+    """One array per column, so that workers share it and a million rows stay small."""
+
+    id: np.ndarray
+    file: np.ndarray
+    start: np.ndarray  # in samples at the model's rate, like `end`
+    end: np.ndarray
+    speaker: np.ndarray  # "" where unknown
+    recording: np.ndarray
+    rate: np.ndarray  # of the file
+    stamp: np.ndarray  # changes when the file does
+
+    def __len__(self) -> int:
+        return len(self.id)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return type(self)(*(getattr(self, column.name)[rows] for column in fields(self)))
+
+    @classmethod
+    def join(cls, tables: Sequence[Self]) -> Self:
+        if len(tables) == 1:
+            return tables[0]
+        return cls(*(np.concatenate([getattr(t, column.name) for t in tables]) for column in fields(cls)))
+
+    @property
+    def length(self) -> np.ndarray:
+        return self.end - self.start
+
+    @property
+    def hours(self) -> float:
+        return int(self.length.sum()) / SAMPLE_RATE / 3600
+
+    @property
+    def speakers(self) -> list[str]:
+        return sorted(set(self.speaker) - {""})
+
+    def keys(self) -> np.ndarray:
+        """Identify each utterance wherever the corpus lies and however it is listed."""
+        stems = (file.rpartition("/")[2].rpartition(".")[0] for file in self.file)
+        return hash_texts(f"{s} {a} {b}" for s, a, b in zip(stems, self.start, self.end, strict=True))
+
+    def fingerprint(self) -> str:
+        """Equal for tables that give the same batches, even if the corpus has moved."""
+        columns = (hash_texts(self.id), self.start, self.end, number_texts(self.speaker))
+        return hashlib.sha256(np.stack(columns).tobytes()).hexdigest()
+
+    def describe(self) -> str:
+        amount = f"{self.hours:,.1f} h" if self.hours >= 1 else f"{self.hours * 60:.1f} min"
+        names = self.speakers
+        examples = ", ".join(name[:16] for name in names[:4]) + (", ..." if len(names) > 4 else "")
+        voices = f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})"
+        return f"{amount}, {voices if names else 'no speaker labels'}, {len(self):,} utterances"
