@@ -1,0 +1,63 @@
+"""`extract`: one .npy of features per utterance."""
+
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from commands.shared import describe_model, open_corpus, open_model, output_path
+from configs.schema import Config
+from data.files import atomic, write_atomically
+from model.errors import InputError
+from model.settings import FRAME
+from model.storage import ModelFile
+from training.ranks import Ranks
+from validation.features import map_features
+
+log = logging.getLogger("cpc")
+
+NPY_HEADER_BYTES = 128
+
+
+def run(config: Config) -> None:
+    out, file, corpus, ranks = output_path(config), open_model(config), open_corpus(config), Ranks()
+    _claim(out, file, config.layer)
+    model, table = file.learner.model, corpus.table[ranks.rank :: ranks.size]
+    dim = model.dim(config.layer)
+    sizes = NPY_HEADER_BYTES + 4 * dim * (table.length // FRAME)
+    paths = (out / f"{name}.npy" for name in table.id)
+    done = np.array(
+        [path.exists() and path.stat().st_size == size for path, size in zip(paths, sizes, strict=True)], bool
+    )
+    todo = table[~done]
+
+    def write(row: int, blocks: Iterator[np.ndarray]) -> None:
+        shape = int(todo.end[row] - todo.start[row]) // FRAME, dim
+        # Not synced: a file that a power cut shortens has the wrong size, and is made again.
+        with atomic(out / f"{todo.id[row]}.npy", sync=False) as npy:
+            np.lib.format.write_array_header_1_0(
+                npy, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            for block in blocks:
+                npy.write(block.data)
+
+    written = sum(1 for _ in map_features(write, model, config.layer, todo, corpus.bad_files))
+    log.info("Wrote %d files of [frames, %d] to %s; %d were there already.", written, dim, out, done.sum())
+
+
+def _claim(out: Path, file: ModelFile, layer: str) -> None:
+    """A folder holds one model's features. `features.json` says whose."""
+    out.mkdir(parents=True, exist_ok=True)
+    has_features, label = any(out.glob("*.npy")), out / "features.json"
+    try:
+        owner = json.loads(label.read_bytes())
+    except (FileNotFoundError, ValueError):
+        owner = {}
+    if (owner.get("sha256"), owner.get("layer")) != (file.digest, layer):
+        if has_features:
+            raise InputError(
+                f"{out} holds features of another model or layer: choose another out, or empty it"
+            )
+        write_atomically(label, json.dumps(describe_model(file) | {"layer": layer}, indent=2).encode())

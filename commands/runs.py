@@ -1,0 +1,90 @@
+"""`runs`: a table of the runs in `log_dir`, with the settings in which they differ."""
+
+import csv
+import json
+import logging
+import sys
+from datetime import datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from tabulate import tabulate
+
+from configs.resolve import flatten, nearest
+from configs.schema import Config
+from model.errors import InputError
+from tracking.records import RunRecord, list_runs
+
+log = logging.getLogger("cpc")
+
+Row = dict[str, Any]
+
+
+def run(config: Config) -> None:
+    if not Path(config.log_dir).is_dir():
+        raise InputError(f"log_dir {config.log_dir} does not exist")
+    rows = _sorted(_compare(list_runs(Path(config.log_dir))), config.runs.sort)
+    if config.runs.format == "json":
+        print(json.dumps(rows, indent=1))
+    elif config.runs.format == "csv":
+        csv.writer(sys.stdout).writerows(
+            [*map(list, rows[:1]), *([*map(_as_cell, row.values())] for row in rows)]
+        )
+    elif rows:
+        cells = [[_as_text(key, value) for key, value in row.items()] for row in rows]
+        print(tabulate(cells, list(rows[0]), disable_numparse=True))
+    else:
+        print(f"No runs in {config.log_dir}")
+
+
+def _compare(records: list[RunRecord]) -> list[Row]:
+    facts, settings, results = [], [], []
+    for record in records:
+        try:
+            info, stored = record.read("info"), flatten(record.config)
+            seconds = (record.last_seen - datetime.fromisoformat(record.run["start_time"])).total_seconds()
+        except InputError as error:
+            log.warning("Skipping run %s: %s", record.folder.name, error)
+            continue
+        row = {"id": int(record.folder.name), "command": record.run["command"], "status": record.status}
+        facts.append(row | {"duration": round(seconds, 1), "step": info.get("step")})
+        settings.append({key: value for key, value in stored.items() if key != "log_dir"})
+        results.append(dict(info.get("results", [])))
+
+    first: Row = {}
+    differing = {
+        key for run in settings for key, value in run.items() if first.setdefault(key, value) != value
+    }
+    metrics = list({name: None for run in results for name in run})
+    return [
+        row
+        | {name: scores.get(name) for name in metrics}
+        | {key: given.get(key) for key in sorted(differing)}
+        for row, scores, given in zip(facts, results, settings, strict=True)
+    ]
+
+
+def _sorted(rows: list[Row], order: str) -> list[Row]:
+    column = order.removeprefix("-")
+    if rows and column not in rows[0]:
+        raise InputError(
+            f"runs.sort: there is no column {column}. Did you mean {nearest(column, list(rows[0]))}?"
+        )
+
+    def key(row: Row) -> tuple[float, str]:
+        return (row[column], "") if isinstance(row[column], int | float) else (float("inf"), str(row[column]))
+
+    present = sorted((row for row in rows if row[column] is not None), key=key, reverse=order.startswith("-"))
+    return present + [row for row in rows if row[column] is None]
+
+
+def _as_cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula."""
+    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if is_formula else value
+
+
+def _as_text(column: str, value: Any) -> str:
+    if column == "duration":
+        return str(timedelta(seconds=round(value)))
+    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)

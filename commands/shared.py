@@ -1,0 +1,53 @@
+"""Wiring shared by the commands that use a trained model."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from configs.schema import Config
+from data.corpus import Corpus, load_corpus
+from data.demo import demo_corpus
+from data.phones import Alignments, read_alignments
+from model.errors import InputError
+from model.storage import ModelFile, read_model_file
+from tracking.records import locate
+from training.hardware import choose_hardware
+from training.ranks import Ranks
+
+log = logging.getLogger("cpc")
+
+
+def open_model(config: Config) -> ModelFile:
+    if not config.checkpoint:
+        raise InputError("set checkpoint to a run id, a run folder or a model file")
+    file = read_model_file(locate(config.checkpoint, config.log_dir))
+    file.learner.model.to(choose_hardware(config.device, local_rank=Ranks().local_rank).device)
+    return file
+
+
+def describe_model(file: ModelFile) -> dict[str, Any]:
+    settings = file.learner.model.settings.model_dump()
+    return {"file": str(file.path), "step": file.step, "sha256": file.digest, "settings": settings}
+
+
+def open_corpus(config: Config) -> Corpus:
+    corpus = load_corpus(config.corpus, config.audio_root, config.data)
+    log.info("Corpus: %s", corpus.table.describe())
+    return corpus
+
+
+def open_phones(config: Config, corpus: Corpus) -> Alignments | None:
+    """The demo corpus brings its own."""
+    if config.phones:
+        return read_alignments(Path(config.phones), corpus.table)
+    return (
+        None
+        if config.corpus
+        else read_alignments(demo_corpus(config.data.cache) / "phones.ctm", corpus.table)
+    )
+
+
+def output_path(config: Config, what: str = "the folder for the results") -> Path:
+    if not config.out:
+        raise InputError(f"set out to {what}")
+    return Path(config.out)

@@ -1,0 +1,38 @@
+"""`units`: one line of k-means units per utterance."""
+
+import json
+import logging
+
+import numpy as np
+
+from commands.shared import describe_model, open_corpus, open_model, open_phones, output_path
+from configs.schema import Config
+from data.files import atomic, write_atomically
+from data.phones import UNLABELLED
+from validation.units import Quantiser, phone_agreement
+
+log = logging.getLogger("cpc")
+
+
+def run(config: Config) -> None:
+    out, file, corpus = output_path(config), open_model(config), open_corpus(config)
+    phones = open_phones(config, corpus)
+    out.mkdir(parents=True, exist_ok=True)
+    quantiser = Quantiser(file.learner.model, config.layer, corpus, config.units, config.seed or 0)
+    counts = np.zeros((config.units.clusters, len(phones.names) if phones else 0))
+    with atomic(out / "units.txt") as lines:
+        for row, units in quantiser.units():
+            name = corpus.table.id[row]
+            lines.write(f"{name}\t{' '.join(map(str, units.tolist()))}\n".encode())
+            if phones:
+                labels = phones.frames(name, len(units))
+                np.add.at(counts, (units[labels != UNLABELLED], labels[labels != UNLABELLED]), 1)
+    with atomic(out / "centroids.npy") as npy:
+        np.save(npy, quantiser.centroids)
+
+    scores = phone_agreement(counts) if counts.any() else {}
+    summary = {"model": describe_model(file), "layer": config.layer, **config.units.model_dump(), **scores}
+    write_atomically(out / "units.json", json.dumps(summary, indent=2).encode())
+    for name, score in scores.items():
+        log.info("%s: %.3f", name.replace("_", " ").capitalize(), score)
+    log.info("Results are in %s: units.txt, centroids.npy, units.json", out)

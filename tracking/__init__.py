@@ -1,0 +1,1 @@
+"""The run folder, the console and the trackers that mirror them."""

@@ -1,0 +1,78 @@
+"""What the user sees. Log lines also go to the run's `cout.txt`; the progress bar does not."""
+
+import logging
+import math
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+log = logging.getLogger("cpc")
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Console(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.unsaved: list[str] = []
+        self.copy: Path | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = {logging.WARNING: "Warning: ", logging.ERROR: "Error: "}.get(record.levelno, "")
+        line = prefix + record.getMessage()
+        self.unsaved.append(line + "\n")
+        with suppress(OSError):  # a closed pipe or a full disk must not end the run from here
+            if self.copy:
+                with self.copy.open("a", encoding="utf-8", errors="backslashreplace") as copy:
+                    copy.writelines(self.unsaved)
+                self.unsaved.clear()
+        with suppress(OSError):
+            if not getattr(record, "file_only", False):
+                stream = sys.stderr if prefix else sys.stdout
+                tqdm.write(line, stream)
+                stream.flush()
+
+
+console = Console()
+
+
+def open_console(quiet: bool) -> None:
+    console.copy, console.unsaved = None, []
+    log.setLevel(logging.ERROR if quiet else logging.INFO)
+    log.addHandler(console)
+    log.propagate = False
+
+
+class ProgressDisplay:
+    """A bar on a terminal, and a plain line now and then anywhere else."""
+
+    def __init__(self) -> None:
+        self.bar: tqdm | None = None
+        self.first = self.printed = (0, -math.inf)  # a step, and when it ended
+
+    def advance(self, step: int, steps_left: float) -> None:
+        if self.bar is None:
+            layout = "{percentage:3.0f}%|{bar}| step {n}{postfix}, {remaining} left"
+            self.bar = tqdm(initial=step, bar_format=layout, disable=None, leave=False, smoothing=0.05)
+            self.first = step, time.monotonic()
+        self.bar.total = step + math.ceil(steps_left)
+        self.bar.update(step - self.bar.n)
+
+    def show(self, step: int, steps_left: float, status: str) -> None:
+        self.advance(step, steps_left)
+        assert self.bar is not None
+        self.bar.set_postfix_str(status, refresh=False)
+        now = time.monotonic()
+        if now - self.printed[1] >= SECONDS_BETWEEN_LINES or not steps_left:
+            self.printed = step, now
+            if steps_left and step > self.first[0]:
+                pace = (now - self.first[1]) / (step - self.first[0])
+                status += f", {tqdm.format_interval(pace * steps_left)} left"
+            log.info("Step %d: %s", step, status, extra={"file_only": not self.bar.disable})
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()

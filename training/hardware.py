@@ -1,0 +1,65 @@
+"""The device, and the precision that suits it."""
+
+import ctypes
+import platform
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from model.context import has_native_bf16
+from model.errors import InputError
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    precision: str
+
+    def autocast(self) -> torch.autocast:
+        mixed = self.precision != "fp32"
+        # Cached casts would be frozen into a CUDA graph.
+        return torch.autocast(self.device.type, DTYPES[self.precision] if mixed else None, mixed, False)
+
+    def seed(self, *numbers: int) -> None:
+        """Make the random draws that follow a function of `numbers` alone."""
+        seed = int(np.random.SeedSequence(numbers).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+
+    def describe(self) -> str:
+        if self.device.type == "cuda":
+            return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
+        threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
+        return f"{self.device}{threads}, {self.precision}"
+
+
+def choose_hardware(device: str, precision: str = "fp32", local_rank: int = 0) -> Hardware:
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if device == "auto":
+        device = next(name for name, there in available.items() if there)
+    if not available[device]:
+        raise InputError(f"device={device} is not available to PyTorch on this machine")
+    keep_freed_memory()
+    if device != "cuda":
+        fastest = "bf16" if device == "cpu" and has_native_bf16() else "fp32"
+        return Hardware(torch.device(device), fastest if precision == "auto" else precision)
+
+    if local_rank >= torch.cuda.device_count():
+        raise InputError(f"there are more processes on this node than GPUs ({torch.cuda.device_count()})")
+    torch.cuda.set_device(local_rank)
+    torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot be captured on the default one
+    fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return Hardware(torch.device("cuda", local_rank), fastest if precision == "auto" else precision)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel at once, so every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

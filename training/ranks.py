@@ -1,0 +1,100 @@
+"""The processes of one run under torchrun. With one process, every method is trivial."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from model.errors import InputError
+
+Shared = TypeVar("Shared")
+PATIENCE = timedelta(hours=6)  # the others wait while one rank scans or decodes a corpus
+
+
+@contextmanager
+def _together() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise InputError(f"another rank failed or cannot be reached: {str(error).splitlines()[0]}") from None
+
+
+class _TouchEveryWeight(nn.Module):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self) -> Tensor:
+        return 0 * torch.stack([weight.view(-1)[0] for weight in self.module.parameters()]).sum()
+
+
+class Ranks:
+    def __init__(self) -> None:
+        self.size = int(os.environ.get("WORLD_SIZE", 1))
+        self.rank = int(os.environ.get("RANK", 0)) if self.size > 1 else 0
+        self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if self.size > 1 else 0
+
+    def connect(self) -> None:
+        """Everything but gradients goes through gloo, so that agreeing never waits for a GPU."""
+        if self.size > 1:
+            dist.init_process_group("gloo", timeout=PATIENCE)
+
+    def disconnect(self) -> None:
+        if self.size > 1:
+            self.gather(None)
+            dist.destroy_process_group()
+
+    def gather(self, value: Shared) -> list[Shared]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        with _together():
+            dist.all_gather_object(values, value)
+        return values
+
+    def share(self, value: Shared) -> Shared:
+        """Rank 0's value."""
+        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+
+    def agree(self, *numbers: float) -> list[float]:
+        """The largest of each number over the ranks."""
+        if self.size == 1:
+            return list(numbers)
+        largest = torch.tensor(numbers, dtype=torch.float64)
+        with _together():
+            dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.tolist()
+
+    @contextmanager
+    def one_per_node_first(self) -> Iterator[None]:
+        """Let one process fill a cache that the others then find."""
+        if self.local_rank:
+            self.gather(None)
+        yield
+        if not self.local_rank:
+            self.gather(None)
+
+    def gradient_averager(self, module: nn.Module) -> Callable[[], None]:
+        """Copy rank 0's weights to all ranks, and return a call that averages their gradients.
+
+        DDP reduces during an empty backward pass after the real ones. So a rank that runs out
+        of memory can redo its batch in pieces, and a CUDA graph holds no communication.
+        """
+        if self.size == 1:
+            return lambda: None
+        group = dist.new_group(backend="nccl") if next(module.parameters()).is_cuda else None
+        wrapper = DistributedDataParallel(
+            _TouchEveryWeight(module), process_group=group, broadcast_buffers=False
+        )
+
+        def average() -> None:
+            with _together():
+                wrapper().backward()
+
+        return average

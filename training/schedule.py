@@ -1,0 +1,57 @@
+"""Where a run stands, when it ends, and the learning rate that follows from both."""
+
+import math
+from dataclasses import dataclass
+
+from configs.schema import DEFAULT_EPOCHS, Limits, OptimSettings
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    batches: int = 0  # consumed by all ranks: the data position, whatever their number
+    seconds: float = 0.0  # on rank 0's clock
+    skipped: int = 0
+    streak: int = 0  # skipped steps in a row
+
+
+@dataclass(frozen=True)
+class Budget:
+    limits: Limits
+    batches_per_epoch: int
+    batches_per_step: int
+
+    @property
+    def has_own_limit(self) -> bool:
+        return any(value for _, value in self.limits)
+
+    def describe(self) -> str:
+        if not self.has_own_limit:
+            return f"num_epochs={DEFAULT_EPOCHS} (the default, as no limit was set)"
+        return " or ".join(f"{name}={value}" for name, value in self.limits if value)
+
+    def epoch(self, progress: Progress) -> int:
+        """How many epochs are complete."""
+        return progress.batches // self.batches_per_epoch
+
+    def steps_left(self, progress: Progress) -> float:
+        """Until the first limit. Under a time limit this is an estimate from the pace so far."""
+        left = math.inf
+        if self.limits.max_steps:
+            left = self.limits.max_steps - progress.step
+        if epochs := self.limits.num_epochs if self.has_own_limit else DEFAULT_EPOCHS:
+            batches = epochs * self.batches_per_epoch - progress.batches
+            left = min(left, math.ceil(batches / self.batches_per_step))
+        if self.limits.max_minutes and progress.seconds:
+            left = min(left, (60 * self.limits.max_minutes / progress.seconds - 1) * progress.step)
+        return max(left, 0)
+
+
+def learning_rate(step: int, total: float, peak: float, settings: OptimSettings) -> float:
+    """The rate of the update that follows `step` finished ones, in a run of `total`."""
+    if settings.schedule == "constant":
+        return peak
+    warmup = min(settings.warmup, total / 2)
+    if step < warmup:
+        return peak * min(1, (step + 1) / warmup)
+    return peak * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2

@@ -1,0 +1,1 @@
+"""Held-out scores, probes and figures. Returns values and records nothing."""

@@ -1,0 +1,43 @@
+"""Features that need no training, to stand beside a model's."""
+
+import torch
+from torch import Tensor
+from torchaudio.functional import create_dct
+
+from model.cpc import CPC
+from model.features import Extractor
+from model.frontend import MEL_REACH, LogMel
+from model.settings import FRAME, MELS
+
+CEPSTRA = 13
+
+
+class LogMelFeatures(Extractor):
+    hop, reach = FRAME, (MEL_REACH, MEL_REACH)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.mel = LogMel()
+
+    def encode(self, audio: Tensor) -> list[Tensor]:
+        return [self.mel(audio)]
+
+
+class MFCC(LogMelFeatures):
+    """13 cepstra with their first and second differences."""
+
+    reach = (MEL_REACH + FRAME, MEL_REACH + FRAME)
+
+    def encode(self, audio: Tensor) -> list[Tensor]:
+        cepstra = self.mel(audio) @ create_dct(CEPSTRA, MELS, "ortho").to(audio.device)
+        before = torch.cat([cepstra[:, :1], cepstra[:, :-1]], 1)
+        after = torch.cat([cepstra[:, 1:], cepstra[:, -1:]], 1)
+        return [cepstra, (after - before) / 2, after - 2 * cepstra + before]
+
+
+def baselines(model: CPC, seed: int) -> dict[str, Extractor]:
+    torch.manual_seed(seed)
+    untrained = CPC(model.settings)
+    untrained.frontend.load_state_dict(model.frontend.state_dict())
+    extractors = {"untrained": untrained, "logmel": LogMelFeatures(), "mfcc": MFCC()}
+    return {name: extractor.eval().to(model.device) for name, extractor in extractors.items()}

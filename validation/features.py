@@ -1,0 +1,95 @@
+"""Features of a whole corpus, in bounded memory."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import numpy as np
+from tqdm import tqdm
+
+from data.corpus import BadFiles
+from data.decoded import read_ahead
+from data.table import Table
+from model.audio import AudioError, read_audio
+from model.features import BatchStream, Extractor
+from model.settings import FRAME, SAMPLE_RATE, Layer
+
+Result = TypeVar("Result")
+PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
+BATCH_SAMPLES = 320 * SAMPLE_RATE
+BATCH_ROWS = 64
+
+
+def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
+    """Rows of similar length, longest first."""
+    order, at = np.argsort(-lengths, kind="stable"), 0
+    while at < len(order):
+        longest = max(1, lengths[order[at]])
+        size = 1 if longest > PIECE else min(BATCH_ROWS, BATCH_SAMPLES // longest)
+        yield order[at : at + size]
+        at += size
+
+
+def map_features(
+    use: Callable[[int, Iterator[np.ndarray]], Result],
+    extractor: Extractor,
+    layer: Layer,
+    table: Table,
+    bad_files: BadFiles,
+) -> Iterator[tuple[int, Result]]:
+    """Yield `row, use(row, blocks)` for each readable utterance. The blocks are its frames, in order."""
+    lengths = table.length
+
+    def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, dict[int, str]]:
+        if lengths[rows[0]] > PIECE:
+            return rows, None, {}
+        audio, faults = np.zeros((len(rows), lengths[rows[0]]), np.float32), {}
+        for samples, row in zip(audio, rows, strict=True):
+            try:
+                samples[: lengths[row]] = read_audio(
+                    table.file[row], int(table.start[row]), int(table.end[row])
+                )
+            except AudioError as error:
+                faults[row] = error.reason
+        return rows, audio, faults
+
+    def streamed(row: int) -> Iterator[np.ndarray]:
+        stream, end = BatchStream(extractor, layer), int(table.end[row])
+        for start in range(table.start[row], end, PIECE):
+            audio = read_audio(table.file[row], start, min(start + PIECE, end))
+            yield stream.push(audio[None], last=start + PIECE >= end)[0]
+
+    with tqdm(total=len(table), desc="Features", unit="utterance", delay=1, disable=None, leave=False) as bar:
+        for rows, audio, faults in read_ahead(read, _batches(lengths), threads=2):
+            whole = None if audio is None else BatchStream(extractor, layer, len(rows)).push(audio, last=True)
+            for at, row in enumerate(rows.tolist()):
+                if row not in faults:
+                    blocks = streamed(row) if whole is None else iter([whole[at, : lengths[row] // FRAME]])
+                    try:
+                        yield row, use(row, blocks)
+                    except AudioError as error:
+                        faults[row] = error.reason
+            bad_files.add({table.file[row]: reason for row, reason in faults.items()})
+            bar.update(len(rows))
+
+
+def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
+    """For each utterance, the frames to keep so that the corpus gives at most `limit`, evenly spaced."""
+    frames = table.length // FRAME
+    stride = max(1, math.ceil(frames.sum() / limit))
+    before = frames.cumsum() - frames
+    return [np.arange(-first % stride, count, stride) for first, count in zip(before, frames, strict=True)]
+
+
+def pick_frames(
+    blocks: Iterator[np.ndarray], wanted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The `wanted` frames (ascending), and the mean and deviation of all of them."""
+    picked, count, total, squares = [], 0, np.zeros(1), np.zeros(1)
+    for block in blocks:
+        picked.append(block[wanted[(wanted >= count) & (wanted < count + len(block))] - count])
+        count += len(block)
+        total, squares = total + block.sum(0), squares + np.einsum("td,td->d", block, block)
+    mean = total / max(1, count)
+    deviation = np.sqrt((squares / max(1, count) - mean**2).clip(min=0))
+    return np.concatenate(picked), mean.astype(np.float32), deviation.astype(np.float32)

@@ -1,0 +1,29 @@
+"""Signs that a run is not learning."""
+
+import torch
+from torch import Tensor
+
+STEPS_TO_LEAVE_CHANCE = 200
+
+
+def effective_rank(features: Tensor) -> float:
+    """How many directions `[frames, dim]` varies in (Roy and Vetterli 2007); 0 if it is constant."""
+    centred = (features - features.mean(0)).double()
+    if centred.square().mean() <= 1e-10 * features.square().mean():
+        return 0.0
+    spread = torch.linalg.eigvalsh(centred.T @ centred).clamp(min=0).sqrt()
+    return torch.special.entr(spread / spread.sum()).sum().exp().item()
+
+
+def diagnose(figures: dict[str, float], step: int) -> str | None:
+    if figures.get("features.effective_rank", 2) < 2:
+        return (
+            "The model has collapsed: it gives almost the same features for any audio. "
+            "Try a lower learning_rate, and check that the audio is not silent."
+        )
+    if step >= STEPS_TO_LEAVE_CHANCE and figures["loss.valid"] > 0.99 * figures["loss.valid_chance"]:
+        return (
+            f"After {step} steps the held-out loss is no better than chance: the model is not learning. "
+            "Check learning_rate and the audio."
+        )
+    return None

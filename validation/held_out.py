@@ -1,0 +1,198 @@
+"""Validation during training: the same held-out windows and negatives every time."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from configs.schema import ValidationSettings
+from data.corpus import BadFiles
+from data.loader import WindowReader
+from data.plan import BatchPlan, WindowShape
+from data.split import hold_out
+from data.table import Table
+from model.cpc import Learner
+from model.errors import InputError
+from model.frontend import LogMel
+from model.infonce import InfoNCE
+from validation.figures import Clip
+from validation.health import effective_rank
+from validation.linear import classify
+
+BATCH = 8
+FRAMES_PER_WINDOW = 16
+CLIPS = 2
+MAX_EMBEDDINGS = 256
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Windows held in memory, in batches of audio, lengths and speaker numbers."""
+
+    batches: list[tuple[Tensor, Tensor, Tensor]]
+    speakers: np.ndarray  # of each window
+    files: dict[str, str]  # the bad ones, which are left out
+
+    @property
+    def audio(self) -> list[Tensor]:
+        return [
+            row[:length]
+            for audio, lengths, _ in self.batches
+            for row, length in zip(audio, lengths, strict=True)
+        ]
+
+    def frames(self, outputs: list[Tensor]) -> np.ndarray:
+        """Evenly spaced frames of each window, none of them padding: `[windows, frames, dim]`."""
+        picked = []
+        for (audio, lengths, _), output in zip(self.batches, outputs, strict=True):
+            steps = lengths[:, None] // (audio.shape[1] // output.shape[1])
+            times = (2 * torch.arange(FRAMES_PER_WINDOW) + 1) * steps // (2 * FRAMES_PER_WINDOW)
+            picked.append(output.cpu()[torch.arange(len(audio))[:, None], times].float())
+        return torch.cat(picked).numpy()
+
+
+def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speaker: bool = False) -> Sample:
+    """Up to `count` windows of each table, always the same ones."""
+    windows = []
+    problems: dict[str, str] = {}
+    for table in tables:
+        plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 1), 1, seed=0)
+        reader = WindowReader(table)
+        chosen = [plan[number] for number in range(min(count, plan.batches_per_epoch))]
+        for window in sorted(chosen, key=lambda w: w.speakers[0] if by_speaker else 0):
+            batch = reader[window]
+            problems |= batch.problems
+            if not batch.problems:
+                windows.append((batch, table.speaker[window.rows[0]]))
+    if not windows:
+        raise InputError("no window of audio could be read: {}: {}".format(*problems.popitem()))
+
+    batches: list[tuple[Tensor, Tensor, Tensor]] = []
+    speakers = []
+    for size in sorted({batch.audio.shape[1] for batch, _ in windows}, reverse=True):
+        alike = [window for window in windows if window[0].audio.shape[1] == size]
+        speakers += [speaker for _, speaker in alike]
+        audio, lengths, numbers = (torch.cat([batch[column] for batch, _ in alike]) for column in range(3))  # type: ignore[misc]
+        batches += zip(audio.split(BATCH), lengths.split(BATCH), numbers.split(BATCH), strict=True)
+    return Sample(batches, np.array(speakers), problems)
+
+
+@dataclass(frozen=True)
+class Report:
+    figures: dict[str, float]
+    embeddings: np.ndarray  # the mean features of held-out windows
+    speakers: np.ndarray
+
+    def describe(self) -> str:
+        f = self.figures
+        text = (
+            f"loss {f['loss.valid']:.3f} (chance {f['loss.valid_chance']:.3f}), "
+            f"accuracy {f['accuracy.valid']:.1%} (chance {f['accuracy.valid_chance']:.1%})"
+        )
+        if "speaker.accuracy" not in f:
+            return text
+        baselines = f"chance {f['speaker.chance']:.1%}, log-mel {f['speaker.logmel']:.1%}"
+        return f"{text}, speaker per frame {f['speaker.accuracy']:.1%} ({baselines})"
+
+
+class Validator:
+    def __init__(
+        self,
+        train: Table,
+        valid: Table,
+        shape: WindowShape,
+        settings: ValidationSettings,
+        by_speaker: bool,
+        bad_files: BadFiles,
+    ) -> None:
+        self.settings = settings
+        known = set(train.speakers)
+        if len(known & set(valid.speakers)) < 2 <= len(valid.speakers):
+            # The held-out speakers are new, so the classifier learns them from half of their audio.
+            train, valid = hold_out(valid, one_in=2)
+            known = set(train.speakers)
+        self.held_out = sample_windows([valid], shape, settings.windows, by_speaker)
+        self.names = [name for name in dict.fromkeys(self.held_out.speakers.tolist()) if name in known]
+        self.names = self.names[: settings.speakers]
+        self.fitting = None
+        if len(self.names) > 1:
+            each = -(-3 * settings.windows // (2 * len(self.names)))
+            self.fitting = sample_windows([train[train.speaker == name] for name in self.names], shape, each)
+            bad_files.add(self.fitting.files)
+        elif settings.best == "speaker.accuracy":
+            raise InputError("validation.best=speaker.accuracy needs held-out audio of at least two speakers")
+        bad_files.add(self.held_out.files)
+
+    def __call__(self, learner: Learner, autocast: Callable[[], AbstractContextManager[Any]]) -> Report:
+        device, model, was_training = learner.model.device, learner.model, learner.training
+        learner.eval()
+        gpus = [] if device.type == "cpu" else [device]
+        with torch.no_grad(), autocast(), torch.random.fork_rng(gpus, device_type=device.type):
+            torch.default_generator.manual_seed(0)
+            if gpus:
+                torch.get_device_module(device).manual_seed(0)
+            totals, contexts = zip(
+                *(learner(*(x.to(device) for x in b)) for b in self.held_out.batches), strict=True
+            )
+            fitted = [
+                torch.cat(model.summarise(model.encode(audio.to(device)), None)[0], 2)
+                for audio, _, _ in (self.fitting.batches if self.fitting else [])
+            ]
+        learner.train(was_training)
+
+        figures = learner.report(torch.stack(totals).sum(0), "valid")
+        frames = self.held_out.frames([torch.cat(streams, 2) for streams in contexts])
+        finite = np.isfinite(frames).all()
+        if finite:
+            # Late frames only: a context that has just started varies even on constant input.
+            figures["features.effective_rank"] = effective_rank(torch.from_numpy(frames[:, -1]))
+        if self.fitting:
+            fit_frames = self.fitting.frames(fitted)
+            figures |= {
+                "speaker.accuracy": self._accuracy(fit_frames, frames),
+                "speaker.chance": 1 / len(self.names),
+                "speaker.logmel": self._log_mel_accuracy,
+            }
+        return Report(figures, frames.mean(1)[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS])
+
+    def _accuracy(self, fit_frames: np.ndarray, frames: np.ndarray) -> float:
+        assert self.fitting
+        if not np.isfinite(fit_frames).all():
+            return np.nan
+        scored = np.isin(self.held_out.speakers, self.names)
+        dim, labels = frames.shape[2], self.fitting.speakers.repeat(FRAMES_PER_WINDOW)
+        guesses = classify(fit_frames.reshape(-1, dim), labels, frames[scored].reshape(-1, dim))
+        return float((guesses == self.held_out.speakers[scored].repeat(FRAMES_PER_WINDOW)).mean())
+
+    @cached_property
+    def _log_mel_accuracy(self) -> float:
+        assert self.fitting
+        mel = LogMel()
+        return self._accuracy(
+            *(s.frames([mel(b[0]) for b in s.batches]) for s in (self.fitting, self.held_out))
+        )
+
+    @torch.no_grad()
+    def clips(self, learner: Learner) -> list[Clip]:
+        """The first held-out windows, with how well each step ahead is told from the clip's others."""
+        model, loss, was_training = learner.model, learner.losses["main"], learner.training
+        assert isinstance(loss, InfoNCE)
+        learner.eval()
+        clips = []
+        for clip in self.held_out.audio[:CLIPS]:
+            audio = clip[None, : len(clip) // model.hop * model.hop]
+            codes = model.encode(audio.to(model.device))
+            contexts, _ = model.summarise(codes, None)
+            odds = loss.score(contexts[0], loss.project(codes[0]))[0].softmax(2).cpu().numpy()
+            scores = np.full(odds.shape[:2], np.nan)
+            for step, table in enumerate(odds):
+                scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
+            features = torch.cat(contexts, 2)[0].cpu().numpy()
+            clips.append(Clip(audio[0].numpy(), LogMel()(audio)[0].numpy(), features, scores))
+        learner.train(was_training)
+        return clips
