@@ -1,0 +1,90 @@
+import os
+import signal
+
+import pytest
+import torch
+
+from commands.cli import run_command_line
+from configs.schema import DataSettings
+from data.demo import demo_corpus
+from tests.helpers import TINY, Result
+from training.signals import SIGNALS
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """One thread each, since tests run side by side, and none of the user's caches or servers."""
+    os.environ |= {"XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    os.environ.pop("CPC_MONGO_URL", None)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+
+
+def _run(words):
+    handlers = {number: signal.getsignal(number) for number in SIGNALS}
+    try:
+        return run_command_line(list(map(str, words)))
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+@pytest.fixture
+def cpc(capsys):
+    """The real command line, in this process to spare the imports."""
+
+    def run(command, *words, status=0):
+        capsys.readouterr()
+        code = _run([command, "with", *words])
+        result = Result(*capsys.readouterr())
+        assert code == status, result
+        return result
+
+    return run
+
+
+@pytest.fixture
+def train(cpc):
+    return lambda *words, **options: cpc("train", *TINY, *words, **options)
+
+
+@pytest.fixture
+def refused(cpc, tmp_path):
+    """Expect one line of error, a failing status and no new run folder. Returns the line."""
+
+    def run(command, *words):
+        before = set(tmp_path.glob("logs/*"))
+        (line,) = [
+            line for line in cpc(command, *words, status=1).err.splitlines() if not line.startswith("Warn")
+        ]
+        assert set(tmp_path.glob("logs/*")) == before
+        return line
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def demo(isolated):
+    return demo_corpus(DataSettings().cache)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, demo):
+    """The folder of one finished run on the demo corpus. Do not change it."""
+    logs = tmp_path_factory.mktemp("logs")
+    sizes = ["model.width=48", "model.context_dim=48", "model.voice_dim=16", "batch_size=8"]
+    words = [
+        *TINY,
+        *sizes,
+        "max_steps=300",
+        "validation.figures=true",
+        "validation.windows=64",
+        "learning_rate=5e-3",
+    ]
+    assert _run(["train", "with", *words, f"log_dir={logs}"]) == 0
+    return logs / "1"

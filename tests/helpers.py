@@ -1,0 +1,153 @@
+import json
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+from configs.resolve import check, read_words
+from configs.schema import DataSettings
+from data.corpus import load_corpus
+from model.cpc import Learner
+
+ROOT = Path(__file__).resolve().parents[1]
+SPEECH = ROOT.parent / "shared" / "speech"
+needs_speech = pytest.mark.skipif(not SPEECH.exists(), reason="no real speech beside the checkout")
+
+SMALL = ["model.width=16", "model.context_dim=16", "loss.feedforward=32", "data.window=5120"]
+TINY = [
+    *SMALL,
+    "model.voice_dim=8",
+    "batch_size=4",
+    "seed=1",
+    "device=cpu",
+    "precision=fp32",
+    "validation.windows=16",
+    "validation.figures=false",
+]
+VARIANTS = {
+    "default": [],
+    "paper": ["paper"],
+    "modified": ["modified"],
+    "transformer": [
+        "model.context=transformer",
+        "model.span=5",
+        "model.context_layers=2",
+        "model.voice_span=7",
+    ],
+    "mixed": [
+        "model.frontend=waveform",
+        "model.stride=4",
+        "model.context=gru",
+        "model.context_layers=2",
+        "loss.steps=3",
+    ],
+    "every frame": ["model.stride=1", "loss.predictor=shared_transformer", "loss.offset=auto"],
+}
+
+
+class Result(NamedTuple):
+    out: str
+    err: str
+
+
+def config_of(*words):
+    return check(read_words([*SMALL, *words]))
+
+
+def learner_of(*words):
+    config = config_of(*words)
+    return Learner(config.model, config.loss)
+
+
+def table_of(source, audio_root=None, **settings):
+    sources = [str(Path(s).absolute()) for s in (source if isinstance(source, list) else [source])]
+    return load_corpus(
+        sources, audio_root and str(Path(audio_root).absolute()), DataSettings(**settings)
+    ).table
+
+
+def write_audio(path, seconds=1.0, rate=16000, seed=0, **options):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    soundfile.write(
+        path, np.random.default_rng(seed).uniform(-0.3, 0.3, round(seconds * rate)), rate, **options
+    )
+    return path
+
+
+def write_corpus(folder="corpus", speakers=3, each=4, seconds=1.0, suffix="wav"):
+    return [
+        write_audio(f"{folder}/s{speaker}/s{speaker}u{n}.{suffix}", seconds, seed=100 * speaker + n)
+        for speaker in range(speakers)
+        for n in range(each)
+    ]
+
+
+def read(run, name):
+    return json.loads((Path("logs", str(run)) / f"{name}.json").read_text())
+
+
+def curve(run, name):
+    series = read(run, "metrics")[name]
+    return dict(zip(series["steps"], series["values"], strict=True))
+
+
+def weights(run, name="last"):
+    return load_file(Path("logs", str(run)) / f"{name}.safetensors")
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
+
+
+def saved_steps(run):
+    return sorted(int(path.stem[5:]) for path in Path("logs", str(run), "checkpoints").glob("step-*.pt"))
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def launched(*words, runner=(), program=ROOT / "main.py", **options):
+    """The command in a process group of its own. Whatever is left of it ends with the block."""
+    command = [sys.executable, *runner, str(program), *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+                    with suppress(psutil.NoSuchProcess):
+                        member.kill()
+
+
+def finished(process, status=0):
+    output = process.communicate(timeout=200)[0]
+    assert status is None or process.returncode == status, output
+    return output
+
+
+def torchrun(processes=2):
+    address = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address]

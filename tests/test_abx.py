@@ -1,0 +1,62 @@
+import itertools
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from model import load_model
+from tests.helpers import read, write_corpus
+from validation.dtw import dtw_distances
+
+
+def slow_dtw(x, y):
+    x, y = (frames / np.linalg.norm(frames, axis=1, keepdims=True) for frames in (x, y))
+    cost, paths = np.arccos((x @ y.T).clip(-1, 1)) / np.pi, {(-1, -1): (0, 0)}
+    for i, j in np.ndindex(cost.shape):
+        total, steps = min(paths[at] for at in [(i - 1, j - 1), (i, j - 1), (i - 1, j)] if at in paths)
+        paths[i, j] = total + cost[i, j], steps + 1
+    total, steps = paths[len(x) - 1, len(y) - 1]
+    return total / steps
+
+
+def test_batched_dtw_matches_the_textbook():
+    lengths = np.random.default_rng(0).integers(1, 14, 12)
+    frames, starts = torch.nn.functional.normalize(torch.randn(lengths.sum(), 5)), lengths.cumsum() - lengths
+    pairs, items = np.array(list(itertools.permutations(range(12), 2))), np.split(frames.numpy(), starts[1:])
+    expected = [slow_dtw(items[a], items[b]) for a, b in pairs]
+    np.testing.assert_allclose(dtw_distances(frames, starts, lengths, pairs), expected, atol=1e-5)
+
+
+def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):
+    model, items = load_model(trained), []
+    lines = ["#file onset offset #phone prev-phone next-phone speaker"]
+    for file in write_corpus(speakers=2, each=3):
+        for phone, first in (("a", 10), ("b", 50)):
+            lines.append(f"{file.stem} {first / 100} {first / 100 + 0.07} {phone} x y {file.parent.name}")
+            items.append((file.parent.name, phone, model.features(file)[first : first + 7]))
+    Path("a.item").write_text("\n".join(lines))
+    cpc(
+        "abx",
+        f"checkpoint={trained}",
+        "corpus=corpus",
+        "abx.items=a.item",
+        "abx.max_group=None",
+        "abx.max_x_speakers=None",
+    )
+    wrong = {"within": [], "across": []}
+    for a, b, x in itertools.permutations(items, 3):
+        if a[0] == b[0] and a[1] == x[1] != b[1]:
+            wrong["within" if x[0] == a[0] else "across"].append(slow_dtw(x[2], a[2]) > slow_dtw(x[2], b[2]))
+    assert read(1, "abx")["errors"]["model"] == pytest.approx(
+        {name: np.mean(found) for name, found in wrong.items()}
+    )
+
+
+def test_abx_from_phones_beats_chance(cpc, refused, trained):
+    cpc("abx", f"checkpoint={trained}", "abx.max_group=2", "abx.max_x_speakers=1", "abx.baselines=true")
+    errors = read(1, "abx")["errors"]
+    assert list(errors) == ["model", "untrained", "logmel", "mfcc"]
+    assert max(errors["model"].values()) < 0.4
+    write_corpus()
+    assert "needs phones" in refused("abx", f"checkpoint={trained}", "corpus=corpus")

@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from data.plan import BatchPlan, WindowShape
+from data.split import hold_out, split_corpus
+from data.table import TEXT, Table
+from tests.helpers import curve, write_audio, write_corpus
+
+SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)
+
+
+def table(seconds, speakers=1):
+    count, lengths = len(seconds), (np.array(seconds) * 16000).astype(np.int64)
+    ids = np.array([f"u{n:05d}" for n in range(count)], TEXT)
+    speaker = np.array([f"s{n % speakers}" for n in range(count)], TEXT)
+    return Table(ids, ids + ".wav", 0 * lengths, lengths, speaker, ids, 0 * lengths + 16000, np.arange(count))
+
+
+def plan_of(table, batch=4, together=1, seed=0):
+    return BatchPlan(
+        table, SHAPE, dict.fromkeys(SHAPE.windows_per_bucket(table.length), batch), together, seed
+    )
+
+
+def epoch(plan, number=0):
+    return [plan[number * plan.batches_per_epoch + index] for index in range(plan.batches_per_epoch)]
+
+
+def test_an_epoch_is_the_windows_that_fit_each_drawn_once_in_proportion():
+    corpus = table([3600, 360, *[3.6] * 100])
+    batches = epoch(plan_of(corpus))
+    rows, offsets = (np.concatenate([batch[column] for batch in batches]) for column in (0, 1))
+    assert len(rows) == corpus.length.sum() // 20480 == len(set(zip(rows, offsets, strict=True)))
+    assert np.bincount(np.minimum(rows, 2)) / len(rows) == pytest.approx([10 / 12, 1 / 12, 1 / 12], abs=0.002)
+    assert (offsets >= 0).all() and (offsets + 20480 <= corpus.length[rows]).all()
+
+
+def test_a_batch_depends_on_seed_and_number_alone():
+    corpus = table([5] * 30)
+    plan, direct = plan_of(corpus), plan_of(corpus)[70]
+    visited = [plan[number] for number in range(71)]
+    np.testing.assert_array_equal(visited[70][:2], direct[:2])
+    assert not np.array_equal(plan_of(corpus, seed=1)[70].offsets, direct.offsets)
+    assert not np.array_equal(plan[70 - plan.batches_per_epoch].offsets, direct.offsets)
+
+
+def test_short_clips_appear_once_in_buckets_that_hold_them():
+    corpus = table(np.random.default_rng(0).uniform(0.1, 1.2, 200))
+    batches = epoch(plan_of(corpus))
+    assert sorted(np.concatenate([batch.rows for batch in batches])) == list(range(200))
+    assert {batch.samples for batch in batches} == {5120, 10240, 15360, 20480}
+    assert all((corpus.length[batch.rows] <= batch.samples).all() for batch in batches)
+
+
+def test_same_speaker_batches():
+    batches = epoch(plan_of(table([12.8] * 60, speakers=3), batch=8, together=8))
+    assert all(len(set(batch.speakers)) == 1 for batch in batches)
+    assert len({batch.speakers[0] for batch in batches[:12]}) == 3
+
+
+def test_the_held_out_split_is_a_twentieth_spread_over_speakers():
+    train, valid = hold_out(table([5] * 400, speakers=10))
+    assert len(valid) == 20 and len(valid.speakers) == 10 and not set(train.id) & set(valid.id)
+
+
+@pytest.mark.parametrize("seconds", [[3600], [4], [600, 600]])
+def test_long_or_lone_recordings_hold_out_their_ends(seconds):
+    corpus = table(seconds)
+    split = split_corpus(corpus, None, SHAPE)
+    assert (split.train.end == split.valid.start).all() and (split.valid.end == corpus.end).all()
+    assert np.isin(corpus.keys(), split.seen).all()
+
+
+def test_short_clips_train_and_only_the_tiniest_are_left_out(train):
+    for number, seconds in enumerate([0.03, *np.linspace(0.07, 0.4, 30)]):
+        write_audio(f"corpus/{number}.wav", seconds, seed=number)
+    out, err = train("corpus=corpus", "num_epochs=2")
+    assert "Leaving out 1 utterances" in err and "no speaker labels" in out
+    assert max(curve(1, "optim.skipped_steps").values()) == 0 and len(curve(1, "loss.valid")) == 2
+
+
+def test_valid_corpus_is_never_trained_on_and_may_have_new_speakers(train):
+    write_corpus(speakers=4)
+    out = train(
+        "corpus=corpus", "valid_corpus=[corpus/s0, corpus/s1]", r"data.speaker_pattern=(s\d)u", "max_steps=1"
+    ).out
+    assert "8 utterances are in valid_corpus too" in out and curve(1, "speaker.chance") == {0: 0.5, 1: 0.5}

@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import torch
+from scipy.stats import chisquare
+
+from benchmarks.oracle import errors
+from model.dropout import dropout
+from model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
+from model.predictors import _causal_attention
+from model.settings import LossSettings
+from tests.helpers import VARIANTS, config_of, learner_of
+from training.hardware import Hardware
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [],
+        ["paper"],
+        ["modified", "loss.negatives=20"],
+        ["paper", "model.context_layers=2", "loss.offset=auto"],
+        ["model.stride=1", "loss.negatives=5", "model.voice_span=9"],
+    ],
+)
+@pytest.mark.parametrize(
+    ("precision", "limits"), [("fp32", (1e-5, 1e-4)), ("bf16", (1e-2, 0.25)), ("fp16", (2e-3, 0.1))]
+)
+def test_loss_and_gradients_match_the_plain_model(words, precision, limits):
+    loss, gradient = errors(config_of(*words), Hardware(CPU, precision), batch=3)
+    assert loss < limits[0] and gradient < limits[1]
+
+
+def one_hot_task(time, batch, **settings):
+    """Every step is its own direction, and the predictor is told which lies one step ahead."""
+    dim = batch * time
+    loss = InfoNCE(dim, dim, LossSettings(target_dim=0, temperature=0.01, offset=0, **settings))
+    z = torch.eye(dim).view(batch, time, dim)
+    with torch.no_grad():
+        loss.predictor.maps.weight.zero_()[:dim] = torch.eye(dim).roll(1, 0)
+    return loss, z
+
+
+@pytest.mark.parametrize("pool", ["window", "speaker", "batch"])
+def test_the_positive_is_never_a_negative(pool):
+    loss, z = one_hot_task(8, 4, steps=1, negatives=5, negatives_from=pool)
+    for _ in range(50):
+        totals = loss(z, z, torch.tensor([8, 8, 5, 8]), torch.tensor([0, 0, 1, 1]))
+        assert totals[LOSS] == 0 and totals[CORRECT] == totals[COUNT] == 25
+
+
+def test_accuracy_is_reported_for_each_step():
+    loss, z = one_hot_task(8, 2, steps=3)
+    totals = loss(z, z, torch.tensor([8, 8]), torch.zeros(2))
+    assert (totals[CORRECT] / totals[COUNT]).tolist() == [1, 0, 0]
+    learner = learner_of("loss.steps=3", "model.voice_dim=0")
+    report = learner.report(totals, "valid")
+    assert [report[f"prediction.valid_step_0{step}"] for step in (1, 2, 3)] == [1, 0, 0]
+    assert report["accuracy.valid"] == pytest.approx(1 / 3)
+
+
+def test_every_other_step_of_the_pool_is_as_likely_a_negative():
+    loss, z = one_hot_task(4, 3, steps=1, negatives=2, negatives_from="speaker")
+    loss.predictor.maps.weight.data.zero_()
+    used = torch.zeros(12)
+    for _ in range(1500):
+        loss.zero_grad()
+        # The gradient of the first prediction's loss marks the candidates that it scored.
+        context = torch.zeros_like(z).index_put((torch.tensor(0),) * 3, torch.tensor(1.0))
+        loss(z, context, torch.tensor([4, 4, 3]), torch.tensor([7, 2, 7]))[LOSS].sum().backward()
+        used += loss.predictor.maps.weight.grad[:, 0] > 0
+    eligible = [0, 2, 3, 8, 9, 10]  # not the positive (1), another speaker (4 to 7) or padding (11)
+    assert used[eligible].sum() == used.sum() == 3000
+    assert chisquare(used[eligible]).pvalue > 0.001
+
+
+def test_candidates_are_distinct_valid_and_of_their_pool():
+    for _ in range(50):
+        lengths, pools = torch.randint(0, 7, (5,)), torch.randint(-2, 2, (5,))
+        valid = torch.arange(6) < lengths[:, None]
+        drawn, sizes = draw_candidates(valid, pools, 4)
+        for row, size in enumerate(sizes.tolist()):
+            own = drawn[row, : min(size, 4)]
+            assert size == lengths[pools == pools[row]].sum() and len(own.unique()) == len(own)
+            assert valid.flatten()[own].all() and (pools[own // 6] == pools[row]).all()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("pool", ["window", "batch"])
+def test_a_constant_encoder_scores_chance(precision, pool):
+    loss = InfoNCE(8, 8, LossSettings(negatives=10, negatives_from=pool))
+    z = torch.randn(8).expand(4, 30, 8)
+    with Hardware(CPU, precision).autocast():
+        totals = loss(z, torch.randn(4, 30, 8), torch.full((4,), 30), torch.zeros(4))
+    assert (totals[LOSS].sum() / totals[COUNT].sum()).item() == pytest.approx(math.log(11), abs=1e-4)
+    assert totals[CORRECT].sum() == 0
+
+
+@pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
+def test_padding_is_no_target_no_negative_and_in_no_mean(words):
+    learner, results = learner_of(*words), []
+    lengths, audio = torch.tensor([5120, 2560, 0]), torch.randn(3, 5120)
+    for filling in (0, 5):
+        audio[1, 2560 + learner.model.reach[1] :] = audio[2] = filling
+        torch.manual_seed(0)
+        results.append(learner(audio, lengths, torch.zeros(3))[0])
+    torch.testing.assert_close(*results)
+    steps, nearest = 2560 // learner.model.hop, learner.losses["main"].nearest
+    origins = 2 * steps - nearest - learner.columns[0] + 1
+    assert results[0][COUNT, 0] == origins + min(origins, steps - nearest)
+
+
+def test_dropout_keeps_the_mean_and_differs_between_calls():
+    first, second = (dropout(torch.ones(100_000), 0.1) for _ in range(2))
+    assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.005)
+    assert first.mean() == pytest.approx(1, abs=0.005)
+    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.002)
+
+
+def test_attention_with_dropout_is_the_fused_one_as_the_rate_vanishes():
+    query, key, value = torch.randn(3, 2, 8, 9, 4)
+    torch.testing.assert_close(
+        _causal_attention(query, key, value, 1e-12), _causal_attention(query, key, value, 0)
+    )

@@ -1,0 +1,146 @@
+import subprocess
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import soundfile
+import torch
+
+from model import features, load_model
+from model.context import SpanAttentionLayer
+from model.errors import InputError
+from model.export import to_onnx
+from tests.helpers import ROOT, VARIANTS, config_of, learner_of
+
+every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
+
+
+def model_of(words):
+    model = learner_of(*words).model
+    for name, weight in model.named_parameters():
+        if "bias" in name:  # with zero biases, silence would pass for each layer's padding
+            weight.data.normal_(0, 0.3)
+    return model
+
+
+def noise(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32) / 3
+
+
+def test_paper_recipe_has_the_papers_layers():
+    learner = learner_of("paper", "model.width=512", "model.context_dim=256")
+    convs = [tuple(w.shape) for w in learner.model.encoders.parameters() if w.ndim == 3]
+    assert convs == [(512, 10, 1), (512, 8, 512), (512, 4, 512), (512, 4, 512), (512, 4, 512)]
+    assert sum(w.numel() for w in learner.parameters()) == 5_250_560 + 591_360 + 12 * 256 * 512
+    assert learner.model.reach == (153, 152)
+
+
+@every_variant
+def test_context_ignores_the_future_and_other_rows_in_train_mode(words):
+    model = model_of(words).train()
+    audio = torch.randn(2, 6400, requires_grad=True)
+    frame = 16
+    model(audio)[0, frame].sum().backward()
+    heard = audio.grad[0].nonzero().max().item()
+    limit = 160 * (frame + 1) + model.lookahead
+    assert limit - 3 <= heard < limit
+    assert not audio.grad[1].any()
+
+
+@every_variant
+@pytest.mark.parametrize("layer", ["context", "encoder"])
+def test_alone_batched_chunked_and_streamed_features_agree(words, layer, monkeypatch):
+    model, audio = model_of(words).eval(), noise(21_013)
+    whole = model(torch.from_numpy(audio)[None], layer)[0].detach().numpy()
+    assert whole.shape == (len(audio) // 160, model.dim(layer))
+
+    batch = np.stack([np.pad(audio, (0, 4000)), noise(25_013)])
+    batched = features.BatchStream(model, layer, 2).push(batch, last=True)[0, : len(whole)]
+    stream, cuts = model.stream(layer=layer), np.sort(np.random.default_rng(1).integers(len(audio), size=40))
+    streamed = np.concatenate([*map(stream.push, np.split(audio, [0, 1, *cuts])), stream.finish()])
+    alone = model.features(audio, layer=layer)
+    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 1)
+    for other in (alone, batched, streamed, model.features(audio, layer=layer)):
+        np.testing.assert_allclose(other, whole, atol=1e-4, rtol=0)
+
+
+@every_variant
+def test_onnx_agrees_at_other_lengths_and_batches(words):
+    model = model_of(words).eval()
+    session = onnxruntime.InferenceSession(to_onnx(model, "context"))
+    for shape in [(1, 160), (3, 4801), (1, 40_000)]:
+        audio = noise(*shape)
+        expected = np.stack([model.features(row) for row in audio])
+        np.testing.assert_allclose(session.run(None, {"audio": audio})[0], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("samples", [0, 159, 160, 319, 320, 481])
+def test_n_samples_give_n_over_160_frames(samples):
+    for words in ([], ["paper"]):
+        assert len(model_of(words).eval().features(noise(samples))) == samples // 160
+
+
+def test_files_arrays_and_streams_at_another_rate_agree():
+    model, audio = model_of([]).eval(), noise(44_100, 2).clip(-1, 0.99)
+    pcm = (audio * 32768).astype(np.int16)
+    soundfile.write("a.wav", pcm, 44_100)
+    expected, stream = model.features("a.wav"), model.stream(44_100)
+    streamed = np.concatenate([*map(stream.push, np.array_split(pcm, 13)), stream.finish()])
+    for other in (
+        model.features(pcm, 44_100),
+        model.features(torch.from_numpy(pcm.T / 32768), 44_100),
+        streamed,
+    ):
+        np.testing.assert_allclose(other, expected, atol=1e-4)
+    with pytest.raises(InputError, match="finished"):
+        stream.push(pcm)
+    with pytest.raises(InputError, match="NaN"):
+        model.features(np.array([np.nan]))
+
+
+def test_state_does_not_leak_from_one_call_into_the_next():
+    model = model_of([]).eval()
+    first = model.features(noise(3200))
+    model.stream().push(noise(9000) * 3)
+    np.testing.assert_array_equal(model.features(noise(3200)), first)
+
+
+def test_span_attention_matches_attention_one_step_at_a_time():
+    layer, x = SpanAttentionLayer(16, span=4), torch.randn(1, 11, 16)
+    normed = layer.norm(x[0])
+    query, (key, value) = (
+        layer.query(normed).view(11, 8, 2),
+        layer.key_value(normed).view(11, 2, 8, 2).unbind(1),
+    )
+    mixed = torch.zeros(11, 8, 2)
+    for t in range(11):
+        past = torch.arange(max(0, t - 3), t + 1)
+        for head in range(8):
+            scores = key[past, head] @ query[t, head] / 2**0.5 - (t - past) / 2 ** (head + 1)
+            mixed[t, head] = scores.softmax(0) @ value[past, head]
+    expected = x[0] + layer.output(mixed.flatten(1))
+    torch.testing.assert_close(layer(x, None)[0][0], expected + layer.feedforward(expected))
+
+
+@every_variant
+def test_auto_offset_is_the_least_without_overlap(words):
+    config = config_of(*words, "loss.offset=auto", "loss.steps=1")
+    model, skipped = model_of(words), config.loss.skipped(config.model)
+
+    def heard(step):
+        audio = torch.randn(1, 20 * model.hop, requires_grad=True)
+        model.encode(audio)[0][0, step].sum().backward()
+        return set(audio.grad[0].nonzero().flatten().tolist())
+
+    assert not heard(5) & heard(6 + skipped) and heard(5) & heard(5 + skipped)
+
+
+def test_load_model_needs_neither_sacred_nor_the_rest_of_the_repository(trained):
+    script = (
+        "import sys, model.settings; assert 'torch' not in sys.modules\n"
+        f"print(model.load_model({str(trained / 'best.safetensors')!r}).features([0.0] * 800).shape)\n"
+        "assert not {'sacred', 'data', 'configs', 'tracking', 'training'} & set(sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "(5, 64)\n"
+    assert not load_model(trained).training
