@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from unittest import mock
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,17 +45,14 @@ def _as_plain(learner: Learner, read: Callable[[Tensor], Tensor]) -> dict[str, T
     return plain
 
 
-def _negatives(candidates: list[list[int]], time: int, nearest: int, steps: int) -> Tensor:
-    """For each prediction, its window's candidates without the positive, or else without the last."""
-
-    def without(drawn: list[int], positive: int) -> list[int]:
-        return [index for index in drawn if index != positive][: len(drawn) - 1]
-
-    by_target = [
-        [without(drawn, row * time + t) for t in range(time)] for row, drawn in enumerate(candidates)
-    ]
-    origins = time - nearest - steps + 1
-    return torch.stack([torch.tensor(by_target)[:, nearest + step :][:, :origins] for step in range(steps)])
+def _negatives(candidates: Tensor, time: int, nearest: int) -> Tensor:
+    """From `[batch, steps, count]`: each prediction's, without its positive or else without the last."""
+    batch, steps, count = candidates.shape
+    chosen = torch.zeros(steps, batch, time - nearest - steps + 1, count - 1, dtype=torch.long)
+    for step, row, origin in np.ndindex(chosen.shape[:3]):
+        drawn = candidates[row, step]
+        chosen[step, row, origin] = drawn[drawn != row * time + origin + nearest + step][: count - 1]
+    return chosen
 
 
 def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float]:
@@ -82,10 +80,10 @@ def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float
     time, chosen = config.data.window // config.model.hop, {}
     for name, stream in settings.streams(config.model).items():
         if stream.negatives_from == "window" and stream.negatives + 1 >= time:
-            candidates = torch.arange(batch * time).view(batch, time)
+            candidates = torch.arange(batch * time).view(batch, 1, time)
         else:
-            candidates = draws.pop(0)[0]
-        chosen[name] = _negatives(candidates.tolist(), time, stream.offset + 1, stream.steps)
+            candidates = draws.pop(0)[0].cpu().view(batch, -1, min(stream.negatives + 1, batch * time))
+        chosen[name] = _negatives(candidates.expand(-1, stream.steps, -1), time, stream.offset + 1)
     plain = PlainCPC(config.model, settings).double()
     plain.load_state_dict(dict(plain.named_buffers()) | _as_plain(learner, Tensor.detach))
     expected = plain(audio.double(), chosen)

@@ -80,7 +80,7 @@ def _read_text(path: Path) -> Iterator[tuple[str, float, float, str]]:
             yield fields[0], begin, begin + parse_time(fields[3], place), fields[4]
         else:
             raise InputError(
-                f"{place}: expected `utterance channel start duration phone`, or an id and an integer per frame"
+                f"{place}: expected `id channel start duration phone`, or an id and an integer per frame"
             )
 
 

@@ -17,7 +17,8 @@ class StridedConv(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, first: bool) -> None:
         super().__init__()
         self.stride, self.first = stride, first
-        self.weight = nn.Parameter(nn.init.kaiming_uniform_(torch.empty(outputs, 2 * stride, inputs)))
+        bound = (2 * stride * inputs) ** -0.5  # as in nn.Conv1d
+        self.weight = nn.Parameter(torch.empty(outputs, 2 * stride, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ from .settings import LossSettings
 
 # The rows of the totals that the loss returns. Each has one column per predicted step.
 COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)
+FEW = 32  # so few candidates are cheap to draw for each step, and one set alone would be noisy
 TIE = 1e-5  # a positive that leads by rounding error alone has not won
 
 
@@ -31,7 +32,7 @@ def draw_candidates(valid: Tensor, pools: Tensor, count: int) -> tuple[Tensor, T
 class InfoNCE(nn.Module):
     """Scores each prediction's positive against negatives that its window's predictions share.
 
-    A window draws `negatives + 1` distinct candidates. Each prediction puts its positive in
+    A window draws sets of `negatives + 1` distinct candidates. Each prediction puts its positive in
     place of one of them: the positive's own copy if it was drawn, else the last. What remains
     is a uniform sample of the other steps.
     """
@@ -43,11 +44,10 @@ class InfoNCE(nn.Module):
         self.project = nn.Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
         self.predictor = PREDICTORS[settings.predictor](context_dim, settings.target_dim or width, settings)
 
-    def score(self, context: Tensor, targets: Tensor) -> Tensor:
-        """`[batch, steps, time, candidates]` from contexts and projected `[batch, candidates, dim]`."""
-        guesses = self.predictor(context)
-        scores = guesses.flatten(1, 2) @ (targets / self.settings.temperature).mT
-        return scores.unflatten(1, guesses.shape[1:3])
+    def score(self, guesses: Tensor, targets: Tensor) -> Tensor:
+        """`[batch, steps, time, candidates]` from `[batch, 1 or steps, candidates, dim]`."""
+        rows = guesses.reshape(*targets.shape[:2], -1, guesses.shape[3])
+        return (rows @ (targets / self.settings.temperature).mT).view(*guesses.shape[:3], -1)
 
     def forward(self, z: Tensor, context: Tensor, lengths: Tensor, speakers: Tensor) -> Tensor:
         """Return the totals. `lengths` counts each window's steps that are not padding."""
@@ -57,24 +57,26 @@ class InfoNCE(nn.Module):
         rows, times = torch.arange(batch, device=z.device), torch.arange(time, device=z.device)
         ahead = times[self.nearest :].unfold(0, origins, 1)  # [steps, origins]: each target's time
         valid = times < lengths[:, None]
-        targets = self.project(z)
+        targets, guesses = self.project(z), self.predictor(context[:, :origins]).contiguous()
+        own, positions = self.score(guesses, targets[:, None]), ahead.expand(batch, -1, -1)
 
         count = self.settings.negatives + 1
         if source == "window" and count >= time:  # the whole window competes: nothing to draw
-            scores = self.score(context[:, :origins], targets).float()
-            count, size, slot = time, lengths, ahead.expand(batch, -1, -1)[..., None]
+            scores, count, size, slot = own.float(), time, lengths, positions[..., None]
         else:
             count = min(count, batch * time)
+            sets = steps if count <= FEW else 1
             pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}[source]
-            drawn, size = draw_candidates(valid, pools, count)
-            candidates = targets.flatten(0, 1).index_select(0, drawn.flatten()).view(batch, count, -1)
-            both = self.score(context[:, :origins], torch.cat([candidates, targets], 1))
-            scores, own = both.split([count, time], dim=3)
-            copies = drawn[:, None] == (rows[:, None] * time + times)[..., None]
-            copies[..., -1] = True
-            slot = copies.byte().argmax(2)[:, ahead, None]  # the first match
-            positive = own.gather(3, ahead.expand(batch, -1, -1)[..., None])
-            scores = scores.scatter(3, slot, positive).float()
+            drawn, size = draw_candidates(valid, pools, sets * count)
+            candidates = targets.flatten(0, 1).index_select(0, drawn.flatten()).view(batch, sets, count, -1)
+            copies = drawn.view(batch, sets, 1, count) == (rows[:, None] * time + times)[:, None, :, None]
+            copies[..., -1].fill_(True)
+            slot = (
+                copies.byte().argmax(3).expand(-1, steps, -1).gather(2, positions)[..., None]
+            )  # first match
+            scores = (
+                self.score(guesses, candidates).scatter(3, slot, own.gather(3, positions[..., None])).float()
+            )
 
         size = size.clamp(1, count)[:, None, None]
         scores = scores + torch.where(torch.arange(count, device=z.device) < size, 0.0, -1e30)[:, None]

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
 BATCH_SAMPLES = 320 * SAMPLE_RATE
 BATCH_ROWS = 64
+WIDEST_STRIDE = 8
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -76,9 +77,13 @@ def map_features(
 def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
     """For each utterance, the frames to keep so that the corpus gives at most `limit`, evenly spaced."""
     frames = table.length // FRAME
-    stride = max(1, math.ceil(frames.sum() / limit))
-    before = frames.cumsum() - frames
-    return [np.arange(-first % stride, count, stride) for first, count in zip(before, frames, strict=True)]
+    # Each utterance is counted from its own start. Further thinning runs on across utterances,
+    # so that a large corpus is not reduced to their first frames.
+    stride = int(np.clip(math.ceil(frames.sum() / limit), 1, WIDEST_STRIDE))
+    counts = -(-frames // stride)
+    one_in = max(1, math.ceil(counts.sum() / limit))
+    before = counts.cumsum() - counts
+    return [stride * np.arange(-n % one_in, count, one_in) for n, count in zip(before, counts, strict=True)]
 
 
 def pick_frames(

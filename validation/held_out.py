@@ -188,7 +188,12 @@ class Validator:
             audio = clip[None, : len(clip) // model.hop * model.hop]
             codes = model.encode(audio.to(model.device))
             contexts, _ = model.summarise(codes, None)
-            odds = loss.score(contexts[0], loss.project(codes[0]))[0].softmax(2).cpu().numpy()
+            odds = (
+                loss.score(loss.predictor(contexts[0]), loss.project(codes[0])[:, None])[0]
+                .softmax(2)
+                .cpu()
+                .numpy()
+            )
             scores = np.full(odds.shape[:2], np.nan)
             for step, table in enumerate(odds):
                 scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)

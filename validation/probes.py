@@ -76,8 +76,8 @@ class Task:
 
     @property
     def chance(self) -> float:
-        """Of always answering the most frequent label."""
-        return float((self.labels[self.test] == np.bincount(self.labels[self.fit]).argmax()).mean())
+        """Of always answering the most frequent label of the test set."""
+        return float(np.bincount(self.labels[self.test]).max() / self.test.sum())
 
     def score(self, features: Features) -> tuple[Score, np.ndarray, np.ndarray]:
         """The accuracy, with the true and the predicted labels."""
