@@ -27,8 +27,10 @@ class PlainStream(nn.Module):
             channels = width
         self.convs.extend(nn.Conv1d(width, width, 1) for _ in range(model.frame_layers))
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in self.convs if model.norm)
-        dim = width if model.context == "average" else model.context_dim
-        if model.context != "average":
+        dim = model.context_dim
+        if model.context == "average":
+            self.reduce = nn.Linear(width, dim)
+        else:
             kind = {"gru": nn.GRU, "lstm": nn.LSTM}[model.context]
             self.rnn = kind(width, dim, model.context_layers, batch_first=True)
         self.project = nn.Linear(width, loss.target_dim) if loss.target_dim else nn.Identity()
@@ -48,7 +50,7 @@ class PlainStream(nn.Module):
         batch, steps, _ = z.shape
         if self.model.context == "average":
             ago = torch.arange(steps, device=z.device)[:, None] - torch.arange(steps, device=z.device)
-            context = F.normalize(((ago >= 0) & (ago < self.model.span)).to(z.dtype), p=1, dim=1) @ z
+            context = F.normalize(((ago >= 0) & (ago < self.model.span)).to(z.dtype), p=1, dim=1) @ self.reduce(z)
         else:
             context = self.rnn(z)[0]
         targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset

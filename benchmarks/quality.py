@@ -1,6 +1,7 @@
 """Quality against training time: train each contender with the real command, then probe it.
 
-A contender is a recipe and settings in one argument, such as "paper max_minutes=5". Results are
+A contender is a recipe and settings in one argument, such as "paper max_minutes=5", or the id
+of a run under `--logs` that is trained already. Results are
 appended to a JSON Lines file, from which `--plot` draws each name's mean over its seeds.
 """
 
@@ -12,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import cpc, newest_run, read_json
-from configs.resolve import RECIPES
+from configs.resolve import RECIPES, check, read_words
 from configs.schema import DataSettings
 from data.corpus import load_corpus
 
@@ -29,9 +30,11 @@ def half_of(corpus: str, half: int, logs: Path) -> Path:
 
 
 def score(contender: str, source: list[str], logs: Path, abx: bool, baselines: bool) -> list[dict]:
-    words = [word for word in contender.split() if word != "default"]
-    cpc("train", *words, *source)
-    run = newest_run(logs)
+    if contender.isdigit():
+        run = logs / contender
+    else:
+        cpc("train", *(word for word in contender.split() if word != "default"), *source)
+        run = newest_run(logs)
     usage = [*source, f"checkpoint={run}", f"probe.baselines={baselines}", f"abx.baselines={baselines}"]
     cpc("probe", *usage)
     probes = read_json(newest_run(logs) / "probe.json")["probes"]
@@ -45,11 +48,12 @@ def score(contender: str, source: list[str], logs: Path, abx: bool, baselines: b
         found |= {f"abx_{condition}": error for condition, error in errors[features].items()}
         return {name: round(100 * value, 1) for name, value in found.items()}
 
-    facts = {
-        "minutes": read_json(run / "config.json")["max_minutes"],
-        "steps": read_json(run / "info.json")["step"],
-    }
-    name = next((word for word in words if word in RECIPES), "default")
+    config = read_json(run / "config.json")
+    name = next(
+        (recipe for recipe in RECIPES if check(read_words([recipe])).model.model_dump() == config["model"]),
+        "default",
+    )
+    facts = {"minutes": config["max_minutes"], "steps": read_json(run / "info.json")["step"]}
     rows = [{"name": name, "words": contender, "run": int(run.name)} | facts | figures("model")]
     return rows + [{"name": name} | figures(name) for name in BASELINES if baselines]
 

@@ -1,15 +1,13 @@
 """`abx`: within- and across-speaker ABX error."""
 
-import json
 import logging
 from pathlib import Path
 
 from tabulate import tabulate
 
 from commands import Job
-from commands.shared import describe_model, open_corpus, open_model, open_phones
+from commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
 from configs.schema import Config
-from data.files import write_atomically
 from model.errors import InputError
 from tracking.records import RunRecord
 from tracking.tracker import Tracker
@@ -45,7 +43,7 @@ def prepare(config: Config, parent: RunRecord | None) -> Job:
         tracker.set_results(scores)
         tracker.metrics(file.step, scores)
         summary = {"model": tracker.info["model"], "layer": config.layer, "errors": errors}
-        write_atomically(tracker.folder / "abx.json", json.dumps(summary, indent=2).encode())
+        write_summary("abx.json", summary, tracker.folder, config.out)
         rows = [[name, *(100 * error for error in row.values())] for name, row in errors.items()]
         table = tabulate(rows, ["error in % (chance 50)", *cells], floatfmt=".2f")
         log.info("%s\nResults are in %s", table, tracker.folder / "abx.json")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from commands.shared import describe_model, open_corpus, open_model, output_path
+from commands.shared import describe_model, open_corpus, open_model, output_path, write_summary
 from configs.schema import Config
-from data.files import atomic, write_atomically
+from data.files import atomic
 from model.errors import InputError
 from model.settings import FRAME
 from model.storage import ModelFile
@@ -60,4 +60,4 @@ def _claim(out: Path, file: ModelFile, layer: str) -> None:
             raise InputError(
                 f"{out} holds features of another model or layer: choose another out, or empty it"
             )
-        write_atomically(label, json.dumps(describe_model(file) | {"layer": layer}, indent=2).encode())
+        write_summary(label.name, describe_model(file) | {"layer": layer}, out)

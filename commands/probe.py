@@ -1,6 +1,5 @@
 """`probe`: what a linear classifier finds in a model's features, beside baselines."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -9,10 +8,9 @@ import numpy as np
 from tabulate import tabulate
 
 from commands import Job
-from commands.shared import describe_model, open_corpus, open_model, open_phones
+from commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
 from configs.schema import Config
 from data.corpus import Corpus
-from data.files import write_atomically
 from model.audio import read_audio
 from model.errors import InputError
 from model.features import Extractor
@@ -96,7 +94,7 @@ def prepare(config: Config, parent: RunRecord | None) -> Job:
             "probes": report,
             "decoder": decoded,
         }
-        write_atomically(tracker.folder / "probe.json", json.dumps(summary, indent=2).encode())
+        write_summary("probe.json", summary, tracker.folder, config.out)
         log.info(
             "%s\nResults are in %s: probe.json and figures",
             _as_table(report, list(extractors)),

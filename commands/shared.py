@@ -1,5 +1,6 @@
 """Wiring shared by the commands that use a trained model."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from configs.schema import Config
 from data.corpus import Corpus, load_corpus
 from data.demo import demo_corpus
+from data.files import write_atomically
 from data.phones import Alignments, read_alignments
 from model.errors import InputError
 from model.storage import ModelFile, read_model_file
@@ -51,3 +53,9 @@ def output_path(config: Config, what: str = "the folder for the results") -> Pat
     if not config.out:
         raise InputError(f"set out to {what}")
     return Path(config.out)
+
+
+def write_summary(name: str, summary: dict[str, Any], *folders: str | Path | None) -> None:
+    for folder in map(Path, filter(None, folders)):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / name, json.dumps(summary, indent=2).encode())

@@ -1,13 +1,12 @@
 """`units`: one line of k-means units per utterance."""
 
-import json
 import logging
 
 import numpy as np
 
-from commands.shared import describe_model, open_corpus, open_model, open_phones, output_path
+from commands.shared import describe_model, open_corpus, open_model, open_phones, output_path, write_summary
 from configs.schema import Config
-from data.files import atomic, write_atomically
+from data.files import atomic
 from data.phones import UNLABELLED
 from validation.units import Quantiser, phone_agreement
 
@@ -32,7 +31,7 @@ def run(config: Config) -> None:
 
     scores = phone_agreement(counts) if counts.any() else {}
     summary = {"model": describe_model(file), "layer": config.layer, **config.units.model_dump(), **scores}
-    write_atomically(out / "units.json", json.dumps(summary, indent=2).encode())
+    write_summary("units.json", summary, out)
     for name, score in scores.items():
         log.info("%s: %.3f", name.replace("_", " ").capitalize(), score)
     log.info("Results are in %s: units.txt, centroids.npy, units.json", out)

@@ -145,7 +145,7 @@ def _read_source(
         names = zip(name[rows], files, strict=True)
         name[rows] = [given.replace("/", "-").replace("\\", "-") or stem(f) for given, f in names]
 
-    frames, rate, stamp, problems = scan(
+    frames, rate, stamp, digest, problems = scan(
         file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz"
     )
     rate = rate.clip(min=1)
@@ -157,13 +157,13 @@ def _read_source(
         span = f"{start[row] / SAMPLE_RATE:g} to {end[row] / SAMPLE_RATE:g} s"
         problems[f"{file[row]} ({name[row]})"] = f"{span} is not within its {length[row] / SAMPLE_RATE:g} s"
     start, end = (np.minimum(times, length).astype(np.int64) for times in (start, end))
-    table = Table(name, file, start, end, speaker, recording, rate.astype(np.int32), stamp)
+    table = Table(name, file, start, end, speaker, recording, rate.astype(np.int32), stamp, digest)
     return table[~outside] if outside.any() else table, problems
 
 
 def _with_unique_ids(table: Table) -> Table:
     """Drop rows that are listed twice, give rows that share an id longer ones, and sort."""
-    _, first = np.unique(table.stamp + table.start * 1_000_003 + table.end, return_index=True)
+    _, first = np.unique(table.stamp + table.keys(), return_index=True)
     if len(first) < len(table):
         table = table[np.sort(first)]
     _, group, sizes = np.unique(hash_texts(table.id), return_inverse=True, return_counts=True)

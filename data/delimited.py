@@ -22,7 +22,7 @@ COLUMNS = {
     "end": "end endtime stop",
     "duration": "duration",
 }
-NAMES_AUDIO = re.compile("|".join(map(re.escape, AUDIO_SUFFIXES)), re.IGNORECASE)
+NAMES_AUDIO = re.compile(rf"\w({'|'.join(map(re.escape, AUDIO_SUFFIXES))})\b", re.IGNORECASE)
 
 
 def find_columns(header: Iterable[str]) -> dict[str, int]:

@@ -59,4 +59,8 @@ def load_batches(reader: WindowReader, plan: Iterable[Windows], workers: int, pi
         batches = iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    yield from batches
+    try:
+        yield from batches
+    finally:
+        if workers:  # a traceback could keep them alive until exit, which relies on SIGTERM
+            batches._shutdown_workers()  # type: ignore[attr-defined]

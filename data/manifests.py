@@ -4,10 +4,18 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
-from data.delimited import DELIMITERS, entry_from, find_columns, pipe_columns, read_table, split_row
+from data.delimited import (
+    DELIMITERS,
+    NAMES_AUDIO,
+    entry_from,
+    find_columns,
+    pipe_columns,
+    read_table,
+    split_row,
+)
 from data.entry import Entry, is_audio, stem
 from data.files import read_fields, read_lines
 from data.folders import find_audio
@@ -26,12 +34,13 @@ def read_manifest(path: Path, audio_root: Path | None) -> Iterator[Entry]:
     if head[0][1].lstrip().startswith("{"):
         return locate(_read_json_lines(path), path, audio_root)
 
-    for number, line in head:  # whatever stands above the header or the first path is a title
-        for delimiter in sorted(DELIMITERS, key=line.count, reverse=True):
+    # The header is the last line like one above the first row. Whatever stands above it is a title.
+    for number, line in reversed(list(takewhile(lambda row: not NAMES_AUDIO.search(row[1]), head))):
+        for delimiter in sorted(filter(line.count, DELIMITERS), key=line.count, reverse=True):
             cells = split_row(line, delimiter)
-            columns = find_columns(cells)
-            if "file" in columns and delimiter in line and not any(map(is_audio, cells)):
+            if "file" in (columns := find_columns(cells)):
                 return locate(read_table(path, delimiter, number + 1, columns, len(cells)), path, audio_root)
+    for number, line in head:
         if "|" in line and (piped := pipe_columns(cells := split_row(line, "|"))):
             return locate(read_table(path, "|", number, piped, len(cells)), path, audio_root)
         cells = split_row(line, "\t")

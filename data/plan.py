@@ -71,8 +71,9 @@ class BatchPlan:
     def _lay_out(self, epoch: int) -> None:
         random = np.random.default_rng([self.seed, epoch])
         self._windows = {size: self._shuffled_windows(size, random) for size in self.buckets}
-        starts = [(s, at) for s, count in self.counts.items() for at in range(0, count, self.batch_sizes[s])]
-        self._batches = random.permutation(np.array(starts))
+        firsts = {size: np.arange(0, count, self.batch_sizes[size]) for size, count in self.counts.items()}
+        batches = np.concatenate([np.stack([np.full_like(at, size), at], 1) for size, at in firsts.items()])
+        self._batches = batches[random.permutation(len(batches))]
         self._epoch = epoch
 
     def _shuffled_windows(self, size: int, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The length and rate of every file, from headers alone, remembered until the file changes."""
+"""The length and rate of every file, from its header, remembered until the file changes."""
 
 import logging
 import os
@@ -14,6 +14,7 @@ import numpy as np
 import soundfile
 from tqdm import tqdm
 
+from data.entry import stem
 from data.files import atomic
 from data.table import hash_texts
 
@@ -30,6 +31,7 @@ class Headers(NamedTuple):
     frames: np.ndarray  # 0 for a bad file
     rate: np.ndarray
     stamp: np.ndarray
+    digest: np.ndarray
     problems: dict[str, str]
 
 
@@ -42,8 +44,16 @@ def _describe_files(files: np.ndarray) -> Iterator[str]:
             yield file
 
 
-def _read_header(file: str) -> tuple[int, int] | str:
-    """Frames and rate, or what is wrong."""
+def _digest(file: str) -> int:
+    """Name, size and a little of the middle: equal for copies, and unlike for namesakes."""
+    with open(file, "rb", buffering=0) as content:
+        size = content.seek(0, os.SEEK_END)
+        content.seek(size // 2)
+        return int(hash_texts([f"{stem(file)} {size} {content.read(256).hex()}"])[0])
+
+
+def _read_header(file: str) -> tuple[int, int, int] | str:
+    """Frames, rate and digest, or what is wrong."""
     try:
         with soundfile.SoundFile(file) as sound:
             if sound.frames == 0:
@@ -51,7 +61,7 @@ def _read_header(file: str) -> tuple[int, int] | str:
             cut = CUT_OFF_WAV.search(sound.extra_info)
             if (cut and int(cut[1]) < UNKNOWN_WAV_SIZE) or sound.frames >= UNKNOWN_FRAMES:
                 return "truncated (it ends before its header says)"
-            return sound.frames, sound.samplerate
+            return sound.frames, sound.samplerate, _digest(file)
     except soundfile.LibsndfileError as error:
         if not os.path.exists(file):
             return "missing"
@@ -61,7 +71,7 @@ def _read_header(file: str) -> tuple[int, int] | str:
 def scan(files: np.ndarray, cache: Path) -> Headers:
     stamps = hash_texts(_describe_files(files))
     stamp, first, row_to_file = np.unique(stamps, return_index=True, return_inverse=True)
-    headers = np.zeros((len(stamp), 2), np.int64)
+    headers = np.zeros((len(stamp), 3), np.int64)
     with suppress(OSError, EOFError, ValueError, zipfile.BadZipFile), np.load(cache) as saved:
         _, here, there = np.intersect1d(stamp, saved["stamp"], assume_unique=True, return_indices=True)
         headers[here] = saved["headers"][there]
@@ -88,4 +98,5 @@ def scan(files: np.ndarray, cache: Path) -> Headers:
                 np.savez(file, stamp=stamp, headers=headers)
         except OSError as error:
             log.warning("The scan could not be cached (%s). Set data.cache_dir.", error)
-    return Headers(headers[row_to_file, 0], headers[row_to_file, 1], stamps, problems)
+    frames, rate, digest = (column[row_to_file] for column in headers.T)
+    return Headers(frames, rate, stamps, digest, problems)

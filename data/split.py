@@ -38,9 +38,9 @@ def hold_out(table: Table, one_in: int = ONE_IN) -> tuple[Table, Table]:
 def _without(table: Table, other: Table) -> Table:
     """The rows of `table` that share no audio with `other`."""
     keep = ~np.isin(table.keys(), other.keys())
-    for row in np.flatnonzero(keep & np.isin(table.stamp, other.stamp)):
+    for row in np.flatnonzero(keep & np.isin(table.digest, other.digest)):
         overlaps = (other.start < table.end[row]) & (other.end > table.start[row])
-        keep[row] = not (overlaps & (other.stamp == table.stamp[row])).any()
+        keep[row] = not (overlaps & (other.digest == table.digest[row])).any()
     return table[keep]
 
 

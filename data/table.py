@@ -45,7 +45,8 @@ class Table:
     speaker: np.ndarray  # "" where unknown
     recording: np.ndarray
     rate: np.ndarray  # of the file
-    stamp: np.ndarray  # changes when the file does
+    stamp: np.ndarray  # of the file where it lies; changes when that is touched
+    digest: np.ndarray  # of the file's content; equal for copies
 
     def __len__(self) -> int:
         return len(self.id)
@@ -73,12 +74,11 @@ class Table:
 
     def keys(self) -> np.ndarray:
         """Identify each utterance wherever the corpus lies and however it is listed."""
-        stems = (file.rpartition("/")[2].rpartition(".")[0] for file in self.file)
-        return hash_texts(f"{s} {a} {b}" for s, a, b in zip(stems, self.start, self.end, strict=True))
+        return self.digest + self.start * 0x1E3779B97F4A7C15 + self.end  # wraps around
 
     def fingerprint(self) -> str:
         """Equal for tables that give the same batches, even if the corpus has moved."""
-        columns = (hash_texts(self.id), self.start, self.end, number_texts(self.speaker))
+        columns = (hash_texts(self.id), self.keys(), number_texts(self.speaker))
         return hashlib.sha256(np.stack(columns).tobytes()).hexdigest()
 
     def describe(self) -> str:

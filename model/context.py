@@ -53,14 +53,15 @@ class GRU(nn.Module):
 
 
 class Average(nn.Module):
-    """The mean of the last `span` steps: what changes slowly, such as the voice."""
+    """A projection's mean over the last `span` steps: what changes slowly, such as the voice."""
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
-        self.dim, self.span = settings.width, settings.span
+        self.dim, self.span = settings.context_dim, settings.span
+        self.reduce = nn.Linear(settings.width, self.dim)
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
-        joined = z if state is None else torch.cat([state, z], 1)
+        joined = self.reduce(z) if state is None else torch.cat([state, self.reduce(z)], 1)
         steps = joined.shape[1]
         sums = (
             joined.transpose(1, 2).contiguous().cumsum(2, dtype=torch.float32)

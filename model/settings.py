@@ -44,8 +44,8 @@ class ModelSettings(Settings):
     """steps that a transformer or average context looks back over, the current one included"""
     dropout: float = Field(0.0, ge=0, lt=1)
     """dropout on the context network's input"""
-    voice_dim: int = Field(128, ge=0, le=8192)
-    """width of a second stream that learns who is speaking; 0 leaves it out"""
+    voice_dim: int = Field(20, ge=0, le=8192)
+    """features from a second stream that learns who is speaking; 0 leaves it out"""
     voice_span: int = Field(200, ge=1, le=4096)
     """steps that the voice stream averages over"""
 
@@ -83,7 +83,9 @@ class ModelSettings(Settings):
         """The networks that run side by side on the front end's output."""
         if not self.voice_dim:
             return {"main": self}
-        voice = {"width": self.voice_dim, "context": "average", "span": self.voice_span, "dropout": 0.0}
+        # Its output is narrow because a linear probe overfits to many dimensions of speaker.
+        sizes = {"width": max(1, self.width // 2), "context_dim": self.voice_dim, "span": self.voice_span}
+        voice = sizes | {"context": "average", "dropout": 0.0}
         return {"main": self, "voice": self.model_copy(update=voice)}
 
 
@@ -121,7 +123,7 @@ class LossSettings(Settings):
             offset=self.skipped(model) + self.steps - 1,
             negatives=self.negatives,
             negatives_from="batch",
-            target_dim=64,
-            temperature=8,
+            target_dim=model.voice_dim,
+            temperature=4,
         )
         return {"main": main, "voice": voice}

@@ -54,8 +54,16 @@ def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):
 
 
 def test_abx_from_phones_beats_chance(cpc, refused, trained):
-    cpc("abx", f"checkpoint={trained}", "abx.max_group=2", "abx.max_x_speakers=1", "abx.baselines=true")
+    cpc(
+        "abx",
+        f"checkpoint={trained}",
+        "abx.max_group=2",
+        "abx.max_x_speakers=1",
+        "abx.baselines=true",
+        "out=out",
+    )
     errors = read(1, "abx")["errors"]
+    assert Path("out/abx.json").read_text() == Path("logs/1/abx.json").read_text()
     assert list(errors) == ["model", "untrained", "logmel", "mfcc"]
     assert max(errors["model"].values()) < 0.4
     write_corpus()

@@ -4,7 +4,7 @@ import pytest
 from data.plan import BatchPlan, WindowShape
 from data.split import hold_out, split_corpus
 from data.table import TEXT, Table
-from tests.helpers import curve, write_audio, write_corpus
+from tests.helpers import curve, table_of, write_audio, write_corpus
 
 SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)
 
@@ -13,7 +13,17 @@ def table(seconds, speakers=1):
     count, lengths = len(seconds), (np.array(seconds) * 16000).astype(np.int64)
     ids = np.array([f"u{n:05d}" for n in range(count)], TEXT)
     speaker = np.array([f"s{n % speakers}" for n in range(count)], TEXT)
-    return Table(ids, ids + ".wav", 0 * lengths, lengths, speaker, ids, 0 * lengths + 16000, np.arange(count))
+    return Table(
+        ids,
+        ids + ".wav",
+        0 * lengths,
+        lengths,
+        speaker,
+        ids,
+        0 * lengths + 16000,
+        np.arange(count),
+        np.arange(count),
+    )
 
 
 def plan_of(table, batch=4, together=1, seed=0):
@@ -85,3 +95,10 @@ def test_valid_corpus_is_never_trained_on_and_may_have_new_speakers(train):
         "corpus=corpus", "valid_corpus=[corpus/s0, corpus/s1]", r"data.speaker_pattern=(s\d)u", "max_steps=1"
     ).out
     assert "8 utterances are in valid_corpus too" in out and curve(1, "speaker.chance") == {0: 0.5, 1: 0.5}
+
+
+def test_namesakes_in_valid_corpus_are_other_audio_but_copies_are_not():
+    for number in range(4):
+        write_audio(f"train/{number}.wav", seed=number)
+        write_audio(f"valid/{number}.wav", seed=9 * number)
+    assert split_corpus(table_of("train"), table_of("valid"), SHAPE).train.id.tolist() == ["1", "2", "3"]

@@ -146,7 +146,7 @@ def test_changes_that_cannot_be_honoured_are_refused_by_name(train, refused):
         assert f"{change.partition('=')[0]} cannot change" in refused(
             "train", "resume=1", "max_steps=4", change
         )
-    write_audio(files[0], 2)
+    write_audio(files[0], seed=77)
     assert "corpus has changed" in refused("train", "resume=1", "max_steps=4")
 
 

@@ -63,7 +63,7 @@ def test_every_manifest_gives_the_folders_table(speech, name, saved_as):
 @pytest.mark.parametrize("name", ["a.csv", "semicolons.csv", "a.tsv", "piped.txt", "paths.txt"])
 def test_a_title_row_and_empty_cells_are_passed_over(speech, name):
     empty = {"a.csv": ",\n", "semicolons.csv": ";;;\n"}.get(name, "")
-    Path(name).write_text("My corpus, 2024\n" + empty + lines(*MANIFESTS[name], speech) + empty)
+    Path(name).write_text("Audio, 2024\n" + empty + lines(*MANIFESTS[name], speech) + empty)
     assert contents(table_of(name)) == contents(table_of("mes données"))
 
 

@@ -36,8 +36,8 @@ class RunFolder(FileStorageObserver):
 
     def save_json(self, obj: Any, filename: str) -> None:
         plain = filename == "metrics.json"  # large, and already made of plain values
-        with self.lock:
-            text = json.dumps(obj) if plain else json.dumps(flatten(obj), sort_keys=True, indent=2)
+        with self.lock:  # and the copy below, because the run and its heartbeat are two threads
+            text = json.dumps(obj) if plain else json.dumps(flatten(dict(obj)), sort_keys=True, indent=2)
             try:
                 write_atomically(Path(self.dir, filename), text.encode())
             except OSError as error:  # Sacred would drop the observer for good

@@ -39,13 +39,14 @@ class Trainer:
             "stepper": self.stepper.state_dict(),
             "progress": asdict(self.progress),
             "totals": self.meter.totals,
+            "step_losses": self.meter.step_losses,
             "bad_files": self.meter.bad_files.reasons,
         }
 
     def load_state_dict(self, checkpoint: Checkpoint) -> None:
         self.stepper.load_state_dict(checkpoint["stepper"])
         self.progress = Progress(**checkpoint["progress"])
-        self.meter.totals = checkpoint["totals"]
+        self.meter.totals, self.meter.step_losses = checkpoint["totals"], checkpoint["step_losses"]
         self.meter.bad_files.reasons |= checkpoint["bad_files"]
 
     def train(self, monitor: Monitor | None, stop: StopRequest) -> None:
