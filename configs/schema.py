@@ -221,9 +221,9 @@ class Intervals(Settings):
 class TrainingSettings(Limits, Intervals):
     valid_corpus: Sources = None
     """the held-out set; None holds out a twentieth of corpus"""
-    batch_size: PositiveInt | Literal["auto"] = 16
+    batch_size: PositiveInt | Literal["auto"] = 32
     """windows per batch and process; auto is the most that fit on the GPU"""
-    learning_rate: PositiveFloat = 2e-3
+    learning_rate: PositiveFloat = 4e-3
     """AdamW's peak learning rate"""
     num_workers: int | None = Field(None, ge=0, le=256)
     """loader processes; None is 0 on a CPU and up to 8 on a GPU"""
