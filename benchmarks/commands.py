@@ -67,10 +67,8 @@ def main() -> None:
             cpc("train", *recipe_words(recipe), *source, "max_steps=2")
             first = (step_times(newest_run(logs))[1] - began).total_seconds()
             call = f"from benchmarks.commands import *; streaming_speed('{logs}/{number}')"
-            print(
-                f"{recipe}: first step done after {first:.1f} s; streams at {measure(sys.executable, '-c', call).output.strip()}",
-                flush=True,
-            )
+            pace = measure(sys.executable, "-c", call).output.strip()
+            print(f"{recipe}: first step done after {first:.1f} s; streams at {pace}", flush=True)
         for words in (["--help"], ["print_config"], ["runs", "with", source[1]], ["with", "max_step=1"]):
             seconds = median(
                 measure(sys.executable, "main.py", *words, check=False).seconds for _ in range(5)

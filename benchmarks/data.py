@@ -27,11 +27,10 @@ def make_corpus(folder: Path, rows: int) -> Path:
         speaker, index = divmod(number, LINKS_PER_FILE)
         path = f"audio/{speaker}/utterance-{speaker}-{index}.wav"
         if index:
-            os.link(first, f"{folder}/{path}")  # noqa: F821 (set for index 0)
+            os.link(f"{folder}/audio/{speaker}/utterance-{speaker}-0.wav", f"{folder}/{path}")
         else:
-            first = folder / path
-            first.parent.mkdir(parents=True)
-            soundfile.write(first, np.zeros(24_000), 16_000)
+            (folder / path).parent.mkdir(parents=True)
+            soundfile.write(folder / path, np.zeros(24_000), 16_000)
         lines.append(f"{path},{speaker}\n")
     (folder / "list.csv").write_text("".join(lines))
     return folder / "list.csv"
@@ -70,10 +69,7 @@ def main() -> None:
         for rows in (options.rows // 10, options.rows):
             manifests[rows] = manifest = make_corpus(Path(scratch, str(rows)), rows)
             (first, _), (again, peak) = loaded_in_new_process(manifest), loaded_in_new_process(manifest)
-            print(
-                f"{rows:,} rows: first scan {first:.1f} s, then {again:.1f} s and {peak - idle_mb:.0f} MB over idle",
-                flush=True,
-            )
+            print(f"{rows:,} rows: scan {first:.1f} s, then {again:.1f} s and {peak - idle_mb:.0f} MB more")
 
         settings = DataSettings(cache_dir=scratch)
         table = load_corpus(os.path.abspath(options.corpus), None, settings).table
@@ -82,9 +78,8 @@ def main() -> None:
                 for _ in range(2):  # the first pass warms the page cache
                     began = time.process_time()
                     windows = sum(len(batch.audio) for batch in itertools.islice(batches, 100))
-                print(
-                    f"Loader on one core, from {name}: {windows / (time.process_time() - began):,.0f} windows/s"
-                )
+                pace = windows / (time.process_time() - began)
+                print(f"Loader on one core, from {name}: {pace:,.0f} windows/s")
 
         per_epoch, loader = batches_of(
             load_corpus(str(manifests[options.rows // 10]), None, settings).table, 2

@@ -50,7 +50,8 @@ class PlainStream(nn.Module):
         batch, steps, _ = z.shape
         if self.model.context == "average":
             ago = torch.arange(steps, device=z.device)[:, None] - torch.arange(steps, device=z.device)
-            context = F.normalize(((ago >= 0) & (ago < self.model.span)).to(z.dtype), p=1, dim=1) @ self.reduce(z)
+            recent = ((ago >= 0) & (ago < self.model.span)).to(z.dtype)
+            context = F.normalize(recent, p=1, dim=1) @ self.reduce(z)
         else:
             context = self.rnn(z)[0]
         targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset

@@ -76,9 +76,8 @@ def main() -> None:
                 run.with_name(str(number)),
                 ignore=lambda _, files: [f for f in files if not f.endswith(".json")],
             )
-        print(
-            f"`runs` on {RUNS:,} runs: {median(cpc('runs', f'log_dir={run.parent}').seconds for _ in range(3)):.2f} s"
-        )
+        seconds = median(cpc("runs", f"log_dir={run.parent}").seconds for _ in range(3))
+        print(f"`runs` on {RUNS:,} runs: {seconds:.2f} s")
 
 
 if __name__ == "__main__":

@@ -25,18 +25,25 @@ class Parser(argparse.ArgumentParser):
 
     def format_help(self) -> str:
         commands = [f"  {name:14}{command.help}" for name, command in COMMANDS.items()]
-        keys = [
-            f"\n  {key}: {field.description}"
-            if field.default_factory
-            else f"  {f'{key}={field.default}':34}  {field.description}"
-            for key, field in sorted(
-                fields().items(), key=lambda item: "." in item[0] or bool(item[1].default_factory)
-            )
+        plain: list[str] = []
+        sections = []
+        for key, field in fields().items():
+            if field.default_factory:
+                sections.append(f"\n  {key}: {field.description}")
+            else:
+                line = f"  {f'{key}={field.default}':34}  {field.description}"
+                (sections if "." in key else plain).append(line)
+        lines = [
+            "commands:",
+            *commands,
+            "",
+            f"recipes: {', '.join(RECIPES)}",
+            "",
+            "settings:",
+            *plain,
+            *sections,
         ]
-        recipes = f"recipes: {', '.join(RECIPES)}"
-        return "\n".join(
-            [super().format_help(), "commands:", *commands, "", recipes, "", "settings:", *keys, ""]
-        )
+        return "\n".join([super().format_help(), *lines, ""])
 
 
 def _parse(argv: list[str]) -> tuple[str, list[str], argparse.Namespace]:
@@ -94,7 +101,7 @@ def _dispatch(argv: list[str], rank: int) -> None:
 
 def run_command_line(argv: list[str]) -> int:
     """Return the exit status."""
-    rank = int(os.environ.get("RANK", 0)) if "WORLD_SIZE" in os.environ else 0
+    rank = int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
     open_console(quiet=rank > 0)
     stop_at_once()
     try:
@@ -103,8 +110,9 @@ def run_command_line(argv: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
     except (InputError, OSError) as error:
-        named = isinstance(error, OSError) and error.filename
-        message = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else error
+        message = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        )
         log.error("%s%s", f"rank {rank}: " if rank else "", message)
         return 1
     except KeyboardInterrupt as stop:

@@ -12,6 +12,7 @@ from data.corpus import BadFiles, load_corpus
 from data.files import write_atomically
 from data.loader import WindowReader
 from data.plan import BatchPlan, WindowShape
+from data.sample import sample_windows
 from data.split import Split, split_corpus
 from model.cpc import Learner
 from model.errors import InputError
@@ -29,7 +30,7 @@ from training.schedule import Budget
 from training.setup import start_from, window_shape, windows_together, worker_count
 from training.signals import Stopped, StopRequest
 from training.stepper import Stepper
-from validation.held_out import Validator, sample_windows
+from validation.held_out import Validator
 
 log = logging.getLogger("cpc")
 

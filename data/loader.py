@@ -47,7 +47,9 @@ class WindowReader(Dataset[Batch]):
         )
 
 
-def load_batches(reader: WindowReader, plan: Iterable[Windows], workers: int, pin: bool) -> Generator[Batch]:
+def load_batches(
+    reader: WindowReader, plan: Iterable[Windows], workers: int, pin: bool
+) -> Generator[Batch, None, None]:
     """Yield batches in the plan's order. Closing the generator ends the workers."""
     loader = DataLoader(reader, batch_size=None, sampler=plan, num_workers=workers, pin_memory=pin)
     if not hasattr(signal, "pthread_sigmask"):

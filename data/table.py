@@ -82,8 +82,15 @@ class Table:
         return hashlib.sha256(np.stack(columns).tobytes()).hexdigest()
 
     def describe(self) -> str:
-        amount = f"{self.hours:,.1f} h" if self.hours >= 1 else f"{self.hours * 60:.1f} min"
+        hours = self.hours
+        amount = (
+            f"{hours:,.1f} h"
+            if hours >= 1
+            else f"{60 * hours:.1f} min"
+            if 60 * hours >= 1
+            else f"{3600 * hours:.1f} s"
+        )
         names = self.speakers
         examples = ", ".join(name[:16] for name in names[:4]) + (", ..." if len(names) > 4 else "")
         voices = f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})"
-        return f"{amount}, {voices if names else 'no speaker labels'}, {len(self):,} utterances"
+        return f"{amount}, {voices if names else 'no speaker labels'}, {len(self):,} utterance{'s' * (len(self) > 1)}"

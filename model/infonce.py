@@ -49,35 +49,39 @@ class InfoNCE(nn.Module):
         rows = guesses.reshape(*targets.shape[:2], -1, guesses.shape[3])
         return (rows @ (targets / self.settings.temperature).mT).view(*guesses.shape[:3], -1)
 
+    def _draw(self, targets: Tensor, valid: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The candidates, each pool's size, and the slot that each step takes as a positive."""
+        (batch, time), steps = valid.shape, self.settings.steps
+        rows = torch.arange(batch, device=valid.device)
+        pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}
+        count = min(self.settings.negatives + 1, batch * time)
+        sets = steps if count <= FEW else 1
+        drawn, size = draw_candidates(valid, pools[self.settings.negatives_from], sets * count)
+        candidates = targets.flatten(0, 1).index_select(0, drawn.flatten()).view(batch, sets, count, -1)
+        own = torch.arange(batch * time, device=valid.device).view(batch, 1, time, 1)
+        copies = drawn.view(batch, sets, 1, count) == own
+        copies[..., -1].fill_(True)
+        first_match = copies.byte().argmax(3, keepdim=True)
+        return candidates, size, first_match.expand(-1, steps, -1, -1)
+
     def forward(self, z: Tensor, context: Tensor, lengths: Tensor, speakers: Tensor) -> Tensor:
         """Return the totals. `lengths` counts each window's steps that are not padding."""
         batch, time, _ = z.shape
-        steps, source = self.settings.steps, self.settings.negatives_from
-        origins = time - self.nearest - steps + 1
-        rows, times = torch.arange(batch, device=z.device), torch.arange(time, device=z.device)
+        origins = time - self.nearest - self.settings.steps + 1
+        times = torch.arange(time, device=z.device)
         ahead = times[self.nearest :].unfold(0, origins, 1)  # [steps, origins]: each target's time
         valid = times < lengths[:, None]
         targets, guesses = self.project(z), self.predictor(context[:, :origins]).contiguous()
-        own, positions = self.score(guesses, targets[:, None]), ahead.expand(batch, -1, -1)
+        own, positions = self.score(guesses, targets[:, None]), ahead.expand(batch, -1, -1)[..., None]
 
-        count = self.settings.negatives + 1
-        if source == "window" and count >= time:  # the whole window competes: nothing to draw
-            scores, count, size, slot = own.float(), time, lengths, positions[..., None]
+        if self.settings.negatives_from == "window" and self.settings.negatives + 1 >= time:
+            scores, size, slot = own.float(), lengths, positions  # the whole window competes
         else:
-            count = min(count, batch * time)
-            sets = steps if count <= FEW else 1
-            pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}[source]
-            drawn, size = draw_candidates(valid, pools, sets * count)
-            candidates = targets.flatten(0, 1).index_select(0, drawn.flatten()).view(batch, sets, count, -1)
-            copies = drawn.view(batch, sets, 1, count) == (rows[:, None] * time + times)[:, None, :, None]
-            copies[..., -1].fill_(True)
-            slot = (
-                copies.byte().argmax(3).expand(-1, steps, -1).gather(2, positions)[..., None]
-            )  # first match
-            scores = (
-                self.score(guesses, candidates).scatter(3, slot, own.gather(3, positions[..., None])).float()
-            )
+            candidates, size, slots = self._draw(targets, valid, speakers)
+            slot = slots.gather(2, positions)
+            scores = self.score(guesses, candidates).scatter(3, slot, own.gather(3, positions)).float()
 
+        count = scores.shape[3]
         size = size.clamp(1, count)[:, None, None]
         scores = scores + torch.where(torch.arange(count, device=z.device) < size, 0.0, -1e30)[:, None]
         log_odds = scores.log_softmax(3)

@@ -1,7 +1,9 @@
 """The training loop. Every rank runs it; only rank 0 has a monitor."""
 
 import itertools
+import math
 import time
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 import torch
 
 from configs.schema import Intervals
-from data.loader import WindowReader, load_batches
+from data.loader import Batch, WindowReader, load_batches
 from data.plan import BatchPlan
 from training.checkpoints import Checkpoint
 from training.meter import Meter
@@ -32,6 +34,10 @@ class Trainer:
     peak_rate: float
     workers: int
     progress: Progress = field(default_factory=Progress)
+    rate: float = 0.0  # of the latest step
+    saved_at: float = 0.0
+    busy: float = 0.0  # seconds of steps since the last report
+    waiting: float = 0.0  # the part of them spent waiting for data
 
     def state_dict(self) -> dict[str, Any]:
         """No random state is needed: all of it follows from the seed and the data position."""
@@ -50,66 +56,22 @@ class Trainer:
         self.meter.bad_files.reasons |= checkpoint["bad_files"]
 
     def train(self, monitor: Monitor | None, stop: StopRequest) -> None:
-        progress, budget, intervals, ranks = self.progress, self.budget, self.intervals, self.ranks
-        numbers = itertools.count(progress.batches + ranks.rank, ranks.size)
-        planned = (self.plan[number] for number in itertools.count(progress.batches + ranks.rank, ranks.size))
-        batches = load_batches(
-            self.reader, planned, self.workers, self.stepper.hardware.device.type == "cuda"
-        )
+        progress, budget, ranks = self.progress, self.budget, self.ranks
         if monitor:
             monitor.announce(progress, budget, dict(self.plan.batch_sizes), ranks.size)
             if not progress.step:
                 monitor.validate(progress)
-        started, saved_at = time.monotonic() - progress.seconds, progress.seconds
-        busy = waiting = 0.0
+
+        started, self.saved_at = time.monotonic() - progress.seconds, progress.seconds
         signal, ends_epoch = 0.0, 0
-
-        def due(every: int | None) -> bool:
-            return bool(every and progress.step % every == 0)
-
-        with closing(batches):
-            while (left := budget.steps_left(progress)) and not signal:
-                began = time.monotonic()
-                micro_batches = {
-                    next(numbers): next(batches) for _ in range(self.stepper.settings.accumulate)
-                }
-                waiting += time.monotonic() - began
-                rate = learning_rate(
-                    progress.step, progress.step + left, self.peak_rate, self.stepper.settings
-                )
-                self.meter.add(
-                    self.stepper.step(progress.step, micro_batches, rate), [*micro_batches.values()]
-                )
-
+        with closing(self._batches()) as batches:
+            while budget.steps_left(progress) and not signal:
                 epoch = budget.epoch(progress)
-                progress.step += 1
-                progress.batches += budget.batches_per_step
-                signal, progress.seconds = ranks.agree(
-                    stop.number, (time.monotonic() - started) * (not ranks.rank)
-                )
+                self._step(batches)
+                clock = time.monotonic() - started if ranks.rank == 0 else 0
+                signal, progress.seconds = ranks.agree(stop.number, clock)
                 ends_epoch = budget.epoch(progress) if budget.epoch(progress) > epoch else 0
-                left = budget.steps_left(progress)
-                overdue = progress.seconds - saved_at >= 60 * (intervals.checkpoint_minutes or float("inf"))
-                log = due(intervals.log_every) or progress.step == 1 or not left
-                save = due(intervals.checkpoint_every) or ends_epoch or overdue
-                if log or save or signal:
-                    self.meter.settle(progress)
-                busy += time.monotonic() - began
-
-                if log:
-                    self._report(monitor, rate, busy, waiting)
-                    busy = waiting = 0.0
-                if save:
-                    saved_at = progress.seconds
-                if monitor and left:
-                    monitor.advance(progress, left)
-                    if due(intervals.validate_every):
-                        monitor.validate(progress)
-                    if ends_epoch:
-                        monitor.histograms(progress)
-                    # In a streak of skipped steps, keep-N would push the good checkpoints out.
-                    if signal or (save and not progress.streak):
-                        monitor.save(progress, self.state_dict(), ends_epoch)
+                self._between_steps(monitor, ends_epoch, stopping=bool(signal))
 
         finished = not budget.steps_left(progress)
         if monitor and finished:
@@ -118,14 +80,64 @@ class Trainer:
         if not finished:
             raise Stopped(int(signal))
 
-    def _report(self, monitor: Monitor | None, rate: float, busy: float, waiting: float) -> None:
+    def _numbers(self) -> Iterator[int]:
+        """Of this rank's batches, from the present position on."""
+        return itertools.count(self.progress.batches + self.ranks.rank, self.ranks.size)
+
+    def _batches(self) -> Generator[Batch, None, None]:
+        planned = (self.plan[number] for number in self._numbers())
+        return load_batches(self.reader, planned, self.workers, self.stepper.hardware.device.type == "cuda")
+
+    def _step(self, batches: Iterator[Batch]) -> None:
+        progress, settings, began = self.progress, self.stepper.settings, time.monotonic()
+        numbered = dict(zip(self._numbers(), itertools.islice(batches, settings.accumulate), strict=False))
+        self.waiting += time.monotonic() - began
+        total = progress.step + self.budget.steps_left(progress)
+        self.rate = learning_rate(progress.step, total, self.peak_rate, settings)
+        self.meter.add(self.stepper.step(progress.step, numbered, self.rate), list(numbered.values()))
+        progress.step += 1
+        progress.batches += self.budget.batches_per_step
+        self.busy += time.monotonic() - began
+
+    def _between_steps(self, monitor: Monitor | None, ends_epoch: int, stopping: bool) -> None:
+        progress, intervals = self.progress, self.intervals
+
+        def due(every: int | None) -> bool:
+            return bool(every and progress.step % every == 0)
+
+        left = self.budget.steps_left(progress)
+        overdue = progress.seconds - self.saved_at >= 60 * (intervals.checkpoint_minutes or math.inf)
+        log = due(intervals.log_every) or progress.step == 1 or not left
+        save = due(intervals.checkpoint_every) or ends_epoch or overdue
+        validate = due(intervals.validate_every)
+        if log or save or validate or stopping:
+            began = time.monotonic()
+            self.meter.settle(progress)
+            self.busy += time.monotonic() - began  # the device was still at work
+        if log:
+            self._report(monitor)
+        if save:
+            self.saved_at = progress.seconds
+        if not monitor or not left:
+            return
+        monitor.advance(progress, left)
+        if validate:
+            monitor.validate(progress)
+        if ends_epoch:
+            monitor.histograms(progress)
+        # In a streak of skipped steps, keep-N would push the good checkpoints out.
+        if stopping or (save and not progress.streak):
+            monitor.save(progress, self.state_dict(), ends_epoch)
+
+    def _report(self, monitor: Monitor | None) -> None:
+        busy, waiting, self.busy, self.waiting = self.busy, self.waiting, 0.0, 0.0
         figures, step_losses, windows = self.meter.report()
         if not monitor:
             return
         norms = zip(self.stepper.modules, self.meter.gradient_norms, strict=False)
         figures |= {f"gradient.{module}": norm for module, norm in norms}
         figures |= {
-            "optim.learning_rate": rate,
+            "optim.learning_rate": self.rate,
             "data.bad_files": len(self.meter.bad_files.reasons),
             "optim.skipped_steps": self.progress.skipped,
             "speed.examples_per_second": windows / busy,

@@ -7,8 +7,9 @@ STEPS_TO_LEAVE_CHANCE = 200
 
 
 def effective_rank(features: Tensor) -> float:
-    """How many directions `[frames, dim]` varies in (Roy and Vetterli 2007); 0 if it is constant."""
-    centred = (features - features.mean(0)).double()
+    """In how many directions `[windows, frames, dim]` varies (Roy and Vetterli 2007); 0 if in none."""
+    # Windows are compared at equal times, since a context varies at its start even on silence.
+    centred = (features - features.mean(0)).flatten(0, 1).double()
     if centred.square().mean() <= 1e-10 * features.square().mean():
         return 0.0
     spread = torch.linalg.eigvalsh(centred.T @ centred).clamp(min=0).sqrt()

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from configs.schema import ValidationSettings
 from data.corpus import BadFiles
-from data.loader import WindowReader
-from data.plan import BatchPlan, WindowShape
+from data.plan import WindowShape
+from data.sample import FRAMES_PER_WINDOW, sample_windows
 from data.split import hold_out
 from data.table import Table
 from model.cpc import Learner
@@ -24,62 +23,8 @@ from validation.figures import Clip
 from validation.health import effective_rank
 from validation.linear import classify
 
-BATCH = 8
-FRAMES_PER_WINDOW = 16
 CLIPS = 2
 MAX_EMBEDDINGS = 256
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Windows held in memory, in batches of audio, lengths and speaker numbers."""
-
-    batches: list[tuple[Tensor, Tensor, Tensor]]
-    speakers: np.ndarray  # of each window
-    files: dict[str, str]  # the bad ones, which are left out
-
-    @property
-    def audio(self) -> list[Tensor]:
-        return [
-            row[:length]
-            for audio, lengths, _ in self.batches
-            for row, length in zip(audio, lengths, strict=True)
-        ]
-
-    def frames(self, outputs: list[Tensor]) -> np.ndarray:
-        """Evenly spaced frames of each window, none of them padding: `[windows, frames, dim]`."""
-        picked = []
-        for (audio, lengths, _), output in zip(self.batches, outputs, strict=True):
-            steps = lengths[:, None] // (audio.shape[1] // output.shape[1])
-            times = (2 * torch.arange(FRAMES_PER_WINDOW) + 1) * steps // (2 * FRAMES_PER_WINDOW)
-            picked.append(output.cpu()[torch.arange(len(audio))[:, None], times].float())
-        return torch.cat(picked).numpy()
-
-
-def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speaker: bool = False) -> Sample:
-    """Up to `count` windows of each table, always the same ones."""
-    windows = []
-    problems: dict[str, str] = {}
-    for table in tables:
-        plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 1), 1, seed=0)
-        reader = WindowReader(table)
-        chosen = [plan[number] for number in range(min(count, plan.batches_per_epoch))]
-        for window in sorted(chosen, key=lambda w: w.speakers[0] if by_speaker else 0):
-            batch = reader[window]
-            problems |= batch.problems
-            if not batch.problems:
-                windows.append((batch, table.speaker[window.rows[0]]))
-    if not windows:
-        raise InputError("no window of audio could be read: {}: {}".format(*problems.popitem()))
-
-    batches: list[tuple[Tensor, Tensor, Tensor]] = []
-    speakers = []
-    for size in sorted({batch.audio.shape[1] for batch, _ in windows}, reverse=True):
-        alike = [window for window in windows if window[0].audio.shape[1] == size]
-        speakers += [speaker for _, speaker in alike]
-        audio, lengths, numbers = (torch.cat([batch[column] for batch, _ in alike]) for column in range(3))  # type: ignore[misc]
-        batches += zip(audio.split(BATCH), lengths.split(BATCH), numbers.split(BATCH), strict=True)
-    return Sample(batches, np.array(speakers), problems)
 
 
 @dataclass(frozen=True)
@@ -147,10 +92,8 @@ class Validator:
 
         figures = learner.report(torch.stack(totals).sum(0), "valid")
         frames = self.held_out.frames([torch.cat(streams, 2) for streams in contexts])
-        finite = np.isfinite(frames).all()
-        if finite:
-            # Late frames only: a context that has just started varies even on constant input.
-            figures["features.effective_rank"] = effective_rank(torch.from_numpy(frames[:, -1]))
+        if len(frames) > 1 and np.isfinite(frames).all():
+            figures["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
         if self.fitting:
             fit_frames = self.fitting.frames(fitted)
             figures |= {

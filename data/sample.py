@@ -1,0 +1,67 @@
+"""A fixed handful of windows, held in memory for validation and calibration."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data.loader import WindowReader
+from data.plan import BatchPlan, WindowShape
+from data.table import Table
+from model.errors import InputError
+
+BATCH = 8
+FRAMES_PER_WINDOW = 16
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Windows held in memory, in batches of audio, lengths and speaker numbers."""
+
+    batches: list[tuple[Tensor, Tensor, Tensor]]
+    speakers: np.ndarray  # of each window
+    files: dict[str, str]  # the bad ones, which are left out
+
+    @property
+    def audio(self) -> list[Tensor]:
+        return [
+            row[:length]
+            for audio, lengths, _ in self.batches
+            for row, length in zip(audio, lengths, strict=True)
+        ]
+
+    def frames(self, outputs: list[Tensor]) -> np.ndarray:
+        """Evenly spaced frames of each window, none of them padding: `[windows, frames, dim]`."""
+        picked = []
+        for (audio, lengths, _), output in zip(self.batches, outputs, strict=True):
+            steps = lengths[:, None] // (audio.shape[1] // output.shape[1])
+            times = (2 * torch.arange(FRAMES_PER_WINDOW) + 1) * steps // (2 * FRAMES_PER_WINDOW)
+            picked.append(output.cpu()[torch.arange(len(audio))[:, None], times].float())
+        return torch.cat(picked).numpy()
+
+
+def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speaker: bool = False) -> Sample:
+    """Up to `count` windows of each table, always the same ones."""
+    windows = []
+    problems: dict[str, str] = {}
+    for table in tables:
+        plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 1), 1, seed=0)
+        reader = WindowReader(table)
+        chosen = [plan[number] for number in range(min(count, plan.batches_per_epoch))]
+        for window in sorted(chosen, key=lambda w: w.speakers[0] if by_speaker else 0):
+            batch = reader[window]
+            problems |= batch.problems
+            if not batch.problems:
+                windows.append((batch, table.speaker[window.rows[0]]))
+    if not windows:
+        raise InputError("no window of audio could be read: {}: {}".format(*problems.popitem()))
+
+    batches: list[tuple[Tensor, Tensor, Tensor]] = []
+    speakers = []
+    for size in sorted({batch.audio.shape[1] for batch, _ in windows}, reverse=True):
+        alike = [window for window in windows if window[0].audio.shape[1] == size]
+        speakers += [speaker for _, speaker in alike]
+        audio, lengths, numbers = (torch.cat([batch[column] for batch, _ in alike]) for column in range(3))  # type: ignore[misc]
+        batches += zip(audio.split(BATCH), lengths.split(BATCH), numbers.split(BATCH), strict=True)
+    return Sample(batches, np.array(speakers), problems)
