@@ -99,7 +99,7 @@ class AugmentSettings(Settings):
 
 class ValidationSettings(Settings):
     windows: int = Field(128, ge=1, le=100_000)
-    """held-out windows that are scored; the speaker classifier is fitted on half as many again"""
+    """held-out windows that are scored; the speaker classifier is fitted on three times as many"""
     speakers: int = Field(40, ge=2)
     """the most speakers that the classifier tells apart"""
     figures: bool = True

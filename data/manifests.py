@@ -34,11 +34,13 @@ def read_manifest(path: Path, audio_root: Path | None) -> Iterator[Entry]:
     if head[0][1].lstrip().startswith("{"):
         return locate(_read_json_lines(path), path, audio_root)
 
-    # The header is the last line like one above the first row. Whatever stands above it is a title.
-    for number, line in reversed(list(takewhile(lambda row: not NAMES_AUDIO.search(row[1]), head))):
+    # Above the first row stand titles and perhaps a header, which that row must fit.
+    above = list(takewhile(lambda row: not NAMES_AUDIO.search(row[1]), head))
+    first_row = head[len(above)][1] if len(above) < len(head) else None
+    for number, line in reversed(above):
         for delimiter in sorted(filter(line.count, DELIMITERS), key=line.count, reverse=True):
-            cells = split_row(line, delimiter)
-            if "file" in (columns := find_columns(cells)):
+            columns = find_columns(cells := split_row(line, delimiter))
+            if "file" in columns and (not first_row or _splits_at(first_row, delimiter)):
                 return locate(read_table(path, delimiter, number + 1, columns, len(cells)), path, audio_root)
     for number, line in head:
         if "|" in line and (piped := pipe_columns(cells := split_row(line, "|"))):
@@ -54,6 +56,10 @@ def read_manifest(path: Path, audio_root: Path | None) -> Iterator[Entry]:
     raise InputError(
         f"{path} has no column of audio paths: give it a header row with `path` and, if known, `speaker`"
     )
+
+
+def _splits_at(row: str, delimiter: str) -> bool:
+    return delimiter in row and any(is_audio(cell.strip('"')) for cell in split_row(row, delimiter))
 
 
 def _read_json_lines(path: Path) -> Iterator[Entry]:

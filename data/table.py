@@ -92,5 +92,7 @@ class Table:
         )
         names = self.speakers
         examples = ", ".join(name[:16] for name in names[:4]) + (", ..." if len(names) > 4 else "")
-        voices = f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})"
-        return f"{amount}, {voices if names else 'no speaker labels'}, {len(self):,} utterance{'s' * (len(self) > 1)}"
+        voices = (
+            f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})" if names else "no speaker labels"
+        )
+        return f"{amount}, {voices}, {len(self):,} utterance{'s' * (len(self) > 1)}"

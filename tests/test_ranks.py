@@ -48,7 +48,7 @@ def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train):
     train(*words, f"seed={read(1, 'config')['seed']}", "optim.accumulate=2")
     torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)
     assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-5)
-    train(*words, "init_from=1")
+    train(*words, "init_from=logs/1/last.safetensors")
     for name in ("loss.valid", "accuracy.valid"):
         assert curve(3, name)[0] == curve(1, name)[12]
 

@@ -52,9 +52,9 @@ def test_the_demo_learns_and_leaves_its_records(trained):
 
 @needs_speech
 def test_real_speech_is_learned(cpc):
-    cpc("train", f"corpus={SPEECH / 'dev-clean'}", "max_steps=150", "seed=0", "validation.figures=false")
-    assert curve(1, "loss.valid")[150] < 0.92 * curve(1, "loss.valid_chance")[150]
-    assert curve(1, "speaker.accuracy")[150] > curve(1, "speaker.accuracy")[0]
+    cpc("train", f"corpus={SPEECH / 'dev-clean'}", "num_epochs=2", "seed=0", "validation.figures=false")
+    before, after = curve(1, "speaker.accuracy").values()
+    assert read(1, "run")["result"] < 0.85 * curve(1, "loss.valid_chance")[0] and after > before
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_the_best_model_is_the_best_validated(train, words, metric, pick):
 def test_validation_is_repeatable_held_out_and_leaves_training_alone(train, demo):
     train("max_steps=12", "model.dropout=0.2", "validate_every=1")
     train("max_steps=12", "model.dropout=0.2")
-    train("max_steps=2", "init_from=2", "seed=5", "batch_size=3")
+    train("max_steps=2", "init_from=logs/2/last.safetensors", "seed=5", "batch_size=3")
     assert same(weights(1), weights(2))
     assert curve(1, "loss.valid")[12] == curve(2, "loss.valid")[12] == curve(3, "loss.valid")[0]
     held = Path("logs/1/held_out.tsv").read_text().splitlines()

@@ -66,7 +66,7 @@ class Validator:
         self.names = self.names[: settings.speakers]
         self.fitting = None
         if len(self.names) > 1:
-            each = -(-3 * settings.windows // (2 * len(self.names)))
+            each = -(-3 * settings.windows // len(self.names))
             self.fitting = sample_windows([train[train.speaker == name] for name in self.names], shape, each)
             bad_files.add(self.fitting.files)
         elif settings.best == "speaker.accuracy":
