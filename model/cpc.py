@@ -13,6 +13,9 @@ from .frontend import FRONTENDS
 from .infonce import CHANCE_CORRECT, CHANCE_LOSS, CORRECT, COUNT, LOSS, InfoNCE
 from .settings import LossSettings, ModelSettings
 
+# Distances between frames, as in ABX and k-means, should follow the phones and not the voice.
+VOICE_GAIN = 0.1
+
 
 class CPC(Extractor):
     """A front end, then one encoder and context network per stream. Features join the streams."""
@@ -34,6 +37,9 @@ class CPC(Extractor):
         streams = zip(self.contexts.values(), codes, rates, state or [None] * len(codes), strict=True)
         contexts, state = zip(*(context(dropout(z, rate), s) for context, z, rate, s in streams), strict=True)
         return list(contexts), state
+
+    def join(self, streams: list[Tensor]) -> Tensor:
+        return torch.cat([streams[0], *(VOICE_GAIN * voice for voice in streams[1:])], 2)
 
     def dim(self, layer: str = "context") -> int:
         if layer == "encoder":

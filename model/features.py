@@ -29,6 +29,9 @@ class Extractor(nn.Module):
     def summarise(self, codes: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         return codes, state
 
+    def join(self, streams: list[Tensor]) -> Tensor:
+        return torch.cat(streams, 2)
+
     def dim(self, layer: Layer = "context") -> int:
         with torch.no_grad():
             return self(torch.zeros(1, FRAME, device=self.device), layer).shape[2]
@@ -46,7 +49,7 @@ class Extractor(nn.Module):
         outputs = [code[:, steps] for code in self.encode(audio)]
         if layer == "context":
             outputs, state = self.summarise(outputs, state)
-        joined = torch.cat(outputs, 2)
+        joined = self.join(outputs)
         return joined[:, :, None].expand(-1, -1, self.hop // FRAME, -1).flatten(1, 2), state
 
     def forward(self, audio: Tensor, layer: Layer = "context") -> Tensor:
