@@ -58,8 +58,9 @@ def _negatives(candidates: Tensor, time: int, nearest: int) -> Tensor:
 def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float]:
     """The relative errors of the loss and of the whole gradient, against float64."""
     settings = config.loss.model_copy(update={"dropout": 0.0})
+    model = config.model.model_copy(update={"dropout": 0.0})
     hardware.seed(0)
-    learner = Learner(config.model, settings).to(hardware.device)
+    learner = Learner(model, settings).to(hardware.device)
     # Bursts of noise, so that frames differ as they do in speech.
     audio = torch.randn(batch, config.data.window) * torch.rand(
         batch, config.data.window // 160
@@ -84,7 +85,7 @@ def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float
         else:
             candidates = draws.pop(0)[0].cpu().view(batch, -1, min(stream.negatives + 1, batch * time))
         chosen[name] = _negatives(candidates.expand(-1, stream.steps, -1), time, stream.offset + 1)
-    plain = PlainCPC(config.model, settings).double()
+    plain = PlainCPC(model, settings).double()
     plain.load_state_dict(dict(plain.named_buffers()) | _as_plain(learner, Tensor.detach))
     expected = plain(audio.double(), chosen)
     expected.backward()

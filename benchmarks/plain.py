@@ -53,7 +53,7 @@ class PlainStream(nn.Module):
             recent = ((ago >= 0) & (ago < self.model.span)).to(z.dtype)
             context = F.normalize(recent, p=1, dim=1) @ self.reduce(z)
         else:
-            context = self.rnn(z)[0]
+            context = self.rnn(F.dropout(z, self.model.dropout, self.training))[0]
         targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset
         context, flat = context[:, :origins], targets.reshape(batch * steps, -1)
         if chosen is None:

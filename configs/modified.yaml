@@ -20,6 +20,8 @@ loss:
   negatives_from: speaker
   target_dim: 0
   temperature: 256  # scores are means over the channels
+augment:
+  speed: 0
 data:
   window: 20480
 batch_size: 8

@@ -18,6 +18,8 @@ loss:
   negatives_from: batch
   target_dim: 0
   temperature: 1
+augment:
+  speed: 0
 data:
   window: 20480
 batch_size: 8

@@ -75,8 +75,10 @@ class OptimSettings(Settings):
 class AugmentSettings(Settings):
     side: Literal["context", "both"] = "context"
     """whether the targets hear the augmented audio too"""
-    probability: float = Field(0.6, gt=0, le=1)
+    probability: float = Field(0.8, gt=0, le=1)
     """the chance that each effect is applied to a window"""
+    speed: float = Field(0.1, ge=0, le=0.5)
+    """the largest relative change of speed, and so of pitch; always on both sides"""
     pitch: float = Field(0, ge=0, le=12)
     """the largest pitch shift, in semitones"""
     noise_snr: float | None = Field(None, ge=-20, le=80)
@@ -246,7 +248,7 @@ class TrainingSettings(Limits, Intervals):
     optim: OptimSettings = Field(default_factory=OptimSettings)
     """optimisation"""
     augment: AugmentSettings = Field(default_factory=AugmentSettings)
-    """augmentation; each effect is off until it is set"""
+    """augmentation; 0 or None turns an effect off"""
     validation: ValidationSettings = Field(default_factory=ValidationSettings)
     """validation during training"""
 

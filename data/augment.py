@@ -36,6 +36,16 @@ def _convolve(audio: Tensor, response: Tensor, delay: int = 0) -> Tensor:
     return result[:, delay : delay + audio.shape[1]]
 
 
+def change_speed(audio: Tensor, lengths: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """Play each window `factor` times as fast, by linear interpolation. Returns the new lengths too."""
+    samples = audio.shape[1]
+    position = torch.arange(samples, device=audio.device) * factor
+    before = position.long().clamp_(max=samples)
+    padded = F.pad(audio, (0, 2))
+    played = padded.gather(1, before).lerp_(padded[:, 1:].gather(1, before), position.frac_())
+    return played, (lengths / factor[:, 0]).long().clamp(max=samples)
+
+
 def shift_pitch(audio: Tensor, semitones: Tensor) -> Tensor:
     """A phase vocoder that moves each frequency and keeps the timing, so frames stay aligned."""
     ratio = 2 ** (semitones[:, :, None] / 12)
@@ -119,15 +129,20 @@ class Augmenter:
         }
         self.effects = [effect for effect, chosen in effects.items() if chosen]
 
-    def __call__(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Return the targets' audio, and the context's if that differs."""
+    def __call__(self, audio: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return the targets' audio, its lengths, and the context's audio if that differs."""
+        if self.settings.speed:  # on both sides, which must stay aligned
+            change = _uniform(audio, -1, 1) * self.settings.speed * self._chosen(audio)
+            audio, lengths = change_speed(audio, lengths, 1 + change)
         if not self.effects:
-            return audio, None
+            return audio, lengths, None
         changed, real = audio, torch.arange(audio.shape[1], device=audio.device) < lengths[:, None]
         for effect in self.effects:
-            chosen = _uniform(audio, 0, 1) < self.settings.probability
-            changed = torch.where(chosen & real, effect(changed), changed)
-        return (changed, None) if self.settings.side == "both" else (audio, changed)
+            changed = torch.where(self._chosen(audio) & real, effect(changed), changed)
+        return (changed, lengths, None) if self.settings.side == "both" else (audio, lengths, changed)
+
+    def _chosen(self, audio: Tensor) -> Tensor:
+        return _uniform(audio, 0, 1) < self.settings.probability
 
     def _pitch(self, audio: Tensor) -> Tensor:
         return shift_pitch(audio, _uniform(audio, -1, 1) * self.settings.pitch)

@@ -42,7 +42,7 @@ class ModelSettings(Settings):
     """depth of the context network"""
     span: int = Field(64, ge=1, le=4096)
     """steps that a transformer or average context looks back over, the current one included"""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(0.2, ge=0, lt=1)
     """dropout on the context network's input"""
     voice_dim: int = Field(20, ge=0, le=8192)
     """features from a second stream that learns who is speaking; 0 leaves it out"""

@@ -22,6 +22,14 @@ def test_pitch_moves_and_timing_stays(semitones):
     assert shifted[0, :5400].abs().max() < 1e-3 and shifted[0, 6500:7500].std() > 0.5
 
 
+@pytest.mark.parametrize(("factor", "length"), [(0.8, 15000), (1.0, 12000), (1.25, 9600)])
+def test_speed_moves_pitch_and_length_together(factor, length):
+    audio = tones(400) * (torch.arange(16000) < 12000)
+    played, lengths = augment.change_speed(audio, torch.tensor([12000]), torch.tensor([[factor]]))
+    assert spectrum(played).argmax() == 400 * factor and lengths == length
+    assert played[0, length - 50 : length].std() > 0.5 and not played[0, length + 1 :].any()
+
+
 def test_noise_has_its_ratio():
     audio = tones(300)
     added = augment.add_noise(audio, augment.coloured_noise(audio), torch.tensor([[20.0]])) - audio
@@ -42,16 +50,20 @@ def test_band_rejection_spares_the_rest():
 
 def test_sides_probability_and_padding():
     audio, lengths = torch.ones(400, 1000) * (torch.arange(1000) < 600), torch.full((400,), 600)
-    targets, context = augment.Augmenter(AugmentSettings(noise_snr=0, probability=0.25))(audio, lengths)
+    targets, _, context = augment.Augmenter(AugmentSettings(speed=0, noise_snr=0, probability=0.25))(
+        audio, lengths
+    )
     assert targets is audio and not context[:, 600:].any()
     assert (context != audio).any(1).float().mean() == pytest.approx(0.25, abs=0.06)
-    targets, context = augment.Augmenter(AugmentSettings(time_mask=0.01, side="both"))(audio, lengths)
+    targets, _, context = augment.Augmenter(AugmentSettings(speed=0, time_mask=0.01, side="both"))(
+        audio, lengths
+    )
     assert context is None and 140 < (targets != audio).sum(1).max() <= 160
 
 
 def test_each_effect_reaches_training(train):
     write_audio("noises/hum.wav", 2)
-    effects = ["pitch=2", "noise_snr=5", "reverb=0.3", "band_reject=900", "time_mask=0.1"]
+    effects = ["speed=0", "pitch=2", "noise_snr=5", "reverb=0.3", "band_reject=900", "time_mask=0.1"]
     runs = [
         [],
         *([f"augment.{effect}"] for effect in effects),
@@ -59,4 +71,4 @@ def test_each_effect_reaches_training(train):
     ]
     for words in runs:
         train("max_steps=2", *words)
-    assert not any(same(weights(a), weights(b)) for a in range(1, 8) for b in range(1, a))
+    assert not any(same(weights(a), weights(b)) for a in range(1, 9) for b in range(1, a))

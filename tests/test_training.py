@@ -142,10 +142,10 @@ def test_a_streak_of_bad_steps_fails_and_spares_the_checkpoints(train, monkeypat
 
 def stepper_of(precision="fp32", **settings):
     torch.manual_seed(0)
-    learner = learner_of("model.voice_dim=0")
+    learner = learner_of("model.voice_dim=0", "model.dropout=0")
     return Stepper(
         learner,
-        Augmenter(config_of().augment),
+        Augmenter(config_of("augment.speed=0").augment),
         OptimSettings(**settings),
         Hardware(torch.device("cpu"), precision),
         0,

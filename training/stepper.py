@@ -117,7 +117,7 @@ class Stepper:
         return sum(totals[1:], totals[0])
 
     def backward(self, audio: Tensor, lengths: Tensor, speakers: Tensor, share: Tensor) -> Tensor:
-        audio, context_audio = self.augment(audio, lengths)
+        audio, lengths, context_audio = self.augment(audio, lengths)
         with self.hardware.autocast():
             totals, _ = self.learner(audio, lengths, speakers, context_audio)
         loss = self.learner.mean(totals)[LOSS]
