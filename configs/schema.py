@@ -68,8 +68,8 @@ class OptimSettings(Settings):
     """decay of the averaged weights that validation and model files then use, such as 0.999"""
     max_skipped: PositiveInt = 30
     """non-finite steps in a row that end the run as FAILED"""
-    cuda_graphs: bool = True
-    """on a GPU, replay each step as a CUDA graph"""
+    cuda_graphs: bool = False
+    """on a GPU, replay each step as a CUDA graph; off until it has been measured"""
 
 
 class AugmentSettings(Settings):

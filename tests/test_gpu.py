@@ -69,7 +69,11 @@ def test_training_learns_and_resumes_on_either_device(train, cpc):
 def test_a_bad_step_is_skipped_inside_a_graph():
     config, hardware = config_of(), choose_hardware("cuda", "bf16")
     stepper = Stepper(
-        Learner(config.model, config.loss).cuda(), Augmenter(config.augment), config.optim, hardware, 0
+        Learner(config.model, config.loss).cuda(),
+        Augmenter(config.augment),
+        OptimSettings(cuda_graphs=True),
+        hardware,
+        0,
     )
     lengths, moved = torch.full((4,), 5120), []
     for step, scale in enumerate([1, 1, 1, 1, torch.nan, 1]):
