@@ -10,7 +10,7 @@ import soundfile
 from model.settings import FRAME, SAMPLE_RATE
 
 SPEAKERS, RECORDINGS, UTTERANCES, WORDS = 12, 3, 4, 9
-VOCABULARY = 24
+VOCABULARY, TIMBRE_TAPS = 24, 16
 # Resonances in Hz, and how much of the source is voiced.
 VOWELS = {
     "AA": ((730, 1090, 2440), 1.0),
@@ -46,6 +46,7 @@ def _synthesise(folder: Path, random: np.random.Generator) -> None:
     labels = []
     for speaker in range(SPEAKERS):
         pitch, tract, tilt = random.uniform((90, 0.85, 0.6), (250, 1.15, 0.95))
+        timbre = random.standard_normal(TIMBRE_TAPS)  # a colouring of this voice alone
         for recording in range(RECORDINGS):
             place = folder / f"voice{speaker:02d}" / f"take{recording}"
             place.mkdir(parents=True)
@@ -58,8 +59,8 @@ def _synthesise(folder: Path, random: np.random.Generator) -> None:
                     "SIL",
                 ]
                 frames = random.integers(6, 15, len(phones))
-                speech = _speak(phones, frames, pitch, tract, tilt, random)
-                audio = gain * speech + hiss * random.standard_normal(len(speech))
+                speech = np.convolve(_speak(phones, frames, pitch, tract, tilt, random), timbre, "same")
+                audio = gain * speech / speech.std() + hiss * random.standard_normal(len(speech))
                 soundfile.write(place / f"{name}.flac", audio.clip(-1, 1), SAMPLE_RATE)
                 labels += [
                     f"{name} 1 {(end - count) / 100:.2f} {count / 100:.2f} {phone}\n"
