@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 from data.entry import Entry, is_audio, stem
@@ -74,7 +75,13 @@ def labels_from_path(file: str, root: str, speaker_pattern: re.Pattern[str] | No
     if match := LAYOUT.fullmatch(tail) or FLAT_LIBRISPEECH.fullmatch(relative):
         assert match.lastindex
         return match[match.lastindex - 1], match[match.lastindex]
-    folders = relative.split("/")[:-1]
+    speaker, recording = _labels_from_folder(relative.rpartition("/")[0])
+    return speaker, recording or stem(file)
+
+
+@lru_cache
+def _labels_from_folder(relative: str) -> tuple[str, str]:
+    folders = relative.split("/")
     while folders and (CONTAINER.fullmatch(folders[0]) or SUBSET.search(folders[0])):
         del folders[0]
-    return folders[0] if folders else "", "/".join(folders[1:]) or stem(file)
+    return folders[0] if folders else "", "/".join(folders[1:])

@@ -105,7 +105,8 @@ def locate(
     """Make relative paths absolute, against the first folder that holds the manifest's files."""
 
     def tidy(file: str) -> str:
-        return ROOT_PLACEHOLDER.sub("", file.replace("\\", "/"))
+        file = file.replace("\\", "/")
+        return ROOT_PLACEHOLDER.sub("", file) if file[0] in "${" else file
 
     entries = iter(entries)
     first = list(islice(entries, FILES_TO_LOCATE))
@@ -120,7 +121,7 @@ def locate(
         raise InputError(f"{manifest}: its files, such as {relative[0]}, are not {where}. Set audio_root")
     prefix = bases[held.index(max(held))].as_posix().rstrip("/") + "/"
     for entry in chain(first, entries):
-        file = tidy(entry.file)
-        if not os.path.isabs(file):
+        file = tidy(entry.file) or "."
+        if file[0] != "/" and file[1:3] != ":/":  # os.path.isabs, which is slow a million times over
             file = prefix + file
-        yield Entry(Path(os.path.abspath(file)).as_posix() if "./" in file else file, *entry[1:])
+        yield Entry._make((Path(os.path.abspath(file)).as_posix() if "./" in file else file, *entry[1:]))
