@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.common import cpc, newest_run, read_json
+from benchmarks.common import cpc, newest_run, read_json, step_times
 from configs.resolve import RECIPES, check, read_words
 from configs.schema import DataSettings
 from data.corpus import load_corpus
@@ -53,7 +53,9 @@ def score(contender: str, source: list[str], logs: Path, abx: bool, baselines: b
         (recipe for recipe in RECIPES if check(read_words([recipe])).model.model_dump() == config["model"]),
         "default",
     )
-    facts = {"minutes": config["max_minutes"], "steps": read_json(run / "info.json")["step"]}
+    times = step_times(run).values()
+    minutes = config["max_minutes"] or round((max(times) - min(times)).total_seconds() / 60, 1)
+    facts = {"minutes": minutes, "steps": read_json(run / "info.json")["step"]}
     rows = [{"name": name, "words": contender, "run": int(run.name)} | facts | figures("model")]
     return rows + [{"name": name} | figures(name) for name in BASELINES if baselines]
 

@@ -124,6 +124,6 @@ class LossSettings(Settings):
             negatives=self.negatives,
             negatives_from="batch",
             target_dim=model.voice_dim,
-            temperature=4,
+            temperature=0.5,
         )
         return {"main": main, "voice": voice}
