@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import cpc, read_json, step_times
-from configs.schema import Config
+from configs.schema import Config, Limits
 from data.augment import Augmenter
 from model.cpc import Learner
 from tracking.observer import RunFolder
@@ -34,7 +34,7 @@ def tracking_seconds(folder: Path, names: list[str], first: int, seconds_per_ste
         Learner(config.model, config.loss), Augmenter(config.augment), config.optim, choose_hardware("cpu"), 0
     )
     monitor = Monitor(stepper, argparse.Namespace(settings=config.validation), tracker, 1, None, {})
-    budget, beats = Budget(config, 10**9, 1), round(HEARTBEAT_SECONDS / seconds_per_step)
+    budget, beats = Budget(Limits(), 10**9, 1), round(HEARTBEAT_SECONDS / seconds_per_step)
 
     began = time.process_time()
     for step in range(first + 1, first + STEPS + 1):

@@ -125,25 +125,33 @@ def _common_folder(files: np.ndarray) -> str:
     return Path(folder).as_posix().rstrip("/") + "/"
 
 
-def _read_source(
-    source: Path, audio_root: Path | None, settings: DataSettings
-) -> tuple[Table, dict[str, str]]:
-    entries, root = _entries(source, audio_root)
-    file, name, speaker, recording, start, end, in_samples = _columns(entries, source)
-
+def _fill_in_labels(columns: list[np.ndarray], root: Path | None, speaker_pattern: str | None) -> None:
+    """Take from each file's path what its entry leaves empty."""
+    file, name, speaker, recording = columns[:4]
     prefix = f"{root.as_posix().rstrip('/')}/" if root else _common_folder(file)
-    pattern = re.compile(settings.speaker_pattern) if settings.speaker_pattern else None
+    pattern = re.compile(speaker_pattern) if speaker_pattern else None
     labelled = bool((speaker != "").any()) and not pattern
     for at in range(0, len(file), ROWS_PER_BLOCK):
         rows = slice(at, at + ROWS_PER_BLOCK)
         files = file[rows].tolist()
-        speakers, recordings = zip(*(labels_from_path(f, prefix, pattern) for f in files), strict=True)
+        found = [labels_from_path(f, prefix, pattern) for f in files]
         if not labelled:
-            speaker[rows] = speakers
-        recording[rows] = [given or found for given, found in zip(recording[rows], recordings, strict=True)]
-        # Ids become file names and fields of a line.
-        names = zip(name[rows], files, strict=True)
-        name[rows] = [given.replace("/", "-").replace("\\", "-") or stem(f) for given, f in names]
+            speaker[rows] = [labels[0] for labels in found]
+        recordings = zip(recording[rows].tolist(), found, strict=True)
+        recording[rows] = [given or labels[1] for given, labels in recordings]
+        names = zip(name[rows].tolist(), files, strict=True)  # ids become file names
+        name[rows] = [given.replace("/", "-").replace("\\", "-") if given else stem(f) for given, f in names]
+
+
+def _read_source(
+    source: Path, audio_root: Path | None, settings: DataSettings
+) -> tuple[Table, dict[str, str]]:
+    entries, root = _entries(source, audio_root)
+    columns = _columns(entries, source)
+    _fill_in_labels(columns, root, settings.speaker_pattern)
+    order = np.argsort(columns[1], kind="stable")
+    # One column at a time, so that the table is never in memory twice.
+    file, name, speaker, recording, start, end, in_samples = (columns.pop(0)[order] for _ in Entry._fields)
 
     frames, rate, stamp, digest, problems = scan(
         file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz"
@@ -166,8 +174,9 @@ def _with_unique_ids(table: Table) -> Table:
     _, first = np.unique(table.stamp + table.keys(), return_index=True)
     if len(first) < len(table):
         table = table[np.sort(first)]
-    _, group, sizes = np.unique(hash_texts(table.id), return_inverse=True, return_counts=True)
-    if len(clashing := np.flatnonzero(sizes[group] > 1)):
+    table = _sorted(table)
+    repeats = np.flatnonzero(table.id[:-1] == table.id[1:])
+    if len(clashing := np.union1d(repeats, repeats + 1)):
         ids, prefix = table.id.copy(), _common_folder(table.file[clashing])
         taken = Counter(ids)
         _, file_of, segments = np.unique(table.stamp, return_inverse=True, return_counts=True)
@@ -177,7 +186,10 @@ def _with_unique_ids(table: Table) -> Table:
                 longer += f"-{table.start[row] * 1000 // SAMPLE_RATE:09d}"
             taken[longer] += 1
             ids[row] = longer if taken[longer] == 1 else f"{longer}~{taken[longer]}"
-        table = replace(table, id=ids)
-    if (table.id[:-1] <= table.id[1:]).all():
-        return table
-    return table[np.argsort(table.id, kind="stable")]
+        table = _sorted(replace(table, id=ids))
+    return table
+
+
+def _sorted(table: Table) -> Table:
+    in_order = (table.id[:-1] <= table.id[1:]).all()
+    return table if in_order else table[np.argsort(table.id, kind="stable")]

@@ -89,13 +89,17 @@ def read_table(path: Path, delimiter: str, skip: int, columns: dict[str, int], w
     """Read the rows after the first `skip` lines, each of `width` cells."""
     needed = max(columns.values()) + 1
     prefix = f"{path}, line "
+    untimed = not columns.keys() & {"start", "end"}
+    name, speaker, recording = (columns.get(role, -1) for role in ("id", "speaker", "recording"))
     for number, cells in _rows(path, delimiter, skip):
         if len(cells) < needed or (len(cells) > width and any(cells[width:])):
             if not "".join(cells).strip():
                 continue
             raise InputError(f"{prefix}{number}: {len(cells)} cells where the first row has {width}")
-        by_role = {role: cells[at].strip() for role, at in columns.items()}
-        if any(by_role.values()):
+        if untimed and (file := cells[columns["file"]].strip()):  # the common case, at half the cost
+            cells.append("")
+            yield Entry(file, cells[name].strip(), cells[speaker].strip(), cells[recording].strip())
+        elif any((by_role := {role: cells[at].strip() for role, at in columns.items()}).values()):
             yield entry_from(by_role, f"{prefix}{number}")
 
 
