@@ -80,6 +80,7 @@ def plot(rows: list[dict], path: Path) -> None:
         axes.set(title=title, xscale="log", xlabel="minutes of training", ylabel="accuracy per frame, %")
         ticks = sorted({row["minutes"] for row in rows if row.get("minutes")})
         axes.set_xticks(ticks, map("{:g}".format, ticks))
+        axes.minorticks_off()
     figure.legend(*axes.get_legend_handles_labels(), loc="outside right center")
     figure.savefig(path)
 
