@@ -68,7 +68,9 @@ def test_real_speech_is_learned(cpc):
 def test_variants_train(train, words):
     train(*words, "max_steps=2")
     assert math.isfinite(curve(1, "loss.valid")[2])
-    assert curve(1, "loss.valid")[2] != curve(1, "loss.valid")[0]
+    assert curve(1, "gradient.encoder")[2] > 0
+    moments = torch.load("logs/1/checkpoints/step-2.pt")["stepper"]["optimiser"].values()
+    assert all(state["step"] == 2 for state in moments)
 
 
 def test_limits_and_their_default(train):
