@@ -130,4 +130,5 @@ def test_comet_offline_gets_parameters_metrics_figures_audio_and_the_model():
         text in messages
         for text in ("learning_rate", "loss.valid", "TSNE", "Clips-0_audio", "best.safetensors")
     )
+    assert "Results are in" not in messages
     assert not any(b"private-value" in archive.read(name) for name in archive.namelist())

@@ -4,6 +4,8 @@ import logging
 import queue
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -27,6 +29,9 @@ def require_comet() -> None:
 
 class Comet(Mirror):
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        # Not in the thread: comet_ml imports IPython, and matplotlib fails on finding that half imported.
+        with suppress(Exception):  # the thread reports it
+            import_module("comet_ml")
         self.calls: queue.Queue[Callable[[Any], Any] | None] = queue.Queue(BACKLOG)
         self.thread = threading.Thread(target=self._work, args=(name, settings), daemon=True)
         self.thread.start()
@@ -44,7 +49,7 @@ class Comet(Mirror):
                 log_git_patch=False,
                 log_env_details=False,
                 parse_args=False,
-                auto_output_logging="false",
+                auto_output_logging="",  # off; False would be read as an unknown mode
                 auto_param_logging=False,
                 auto_metric_logging=False,
                 display_summary_level=0,
