@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from data.plan import WindowShape
-from data.table import Table, hash_texts, number_texts
+from data.table import Table, number_texts
 from model.errors import InputError
 from model.settings import SAMPLE_RATE
 
@@ -23,11 +23,12 @@ def hold_out(table: Table, one_in: int = ONE_IN) -> tuple[Table, Table]:
     corpora give a smaller share, so that about an hour is held out.
     """
     one_in = max(one_in, int(table.hours))
-    cut = (table.length >= LONG) | (len(table) == 1)
-    whole = np.flatnonzero(~cut)
-    order = whole[np.lexsort((hash_texts(table.id)[whole], number_texts(table.speaker)[whole]))]
-    held = np.zeros(len(table), bool)
-    held[order[min(one_in, len(order)) // 2 :: one_in]] = True
+    takes = table.takes()
+    first = np.unique(takes, return_index=True)[1]  # one row of each, in the hashes' random order
+    cut = (table.length >= LONG) | (len(first) == 1)
+    whole = first[~cut[first]]
+    order = whole[np.argsort(number_texts(table.speaker)[whole], kind="stable")]
+    held = np.isin(takes, takes[order[min(one_in, len(order)) // 2 :: one_in]])
 
     tail = np.maximum(table.length // one_in, np.minimum(table.length // 4, 3 * SAMPLE_RATE))
     border = np.where(cut, table.end - tail, table.end)

@@ -76,23 +76,21 @@ class Table:
         """Identify each utterance wherever the corpus lies and however it is listed."""
         return self.digest + self.start * 0x1E3779B97F4A7C15 + self.end  # wraps around
 
+    def takes(self) -> np.ndarray:
+        """Equal for rows of the same speech, as from VCTK's two microphones. Splits keep them together."""
+        return hash_texts(name.removesuffix("_mic1").removesuffix("_mic2") for name in self.id)
+
     def fingerprint(self) -> str:
         """Equal for tables that give the same batches, even if the corpus has moved."""
         columns = (hash_texts(self.id), self.keys(), number_texts(self.speaker))
         return hashlib.sha256(np.stack(columns).tobytes()).hexdigest()
 
     def describe(self) -> str:
-        hours = self.hours
-        amount = (
-            f"{hours:,.1f} h"
-            if hours >= 1
-            else f"{60 * hours:.1f} min"
-            if 60 * hours >= 1
-            else f"{3600 * hours:.1f} s"
-        )
+        amounts = {"h": self.hours, "min": 60 * self.hours, "s": 3600 * self.hours}
+        unit = next((unit for unit, amount in amounts.items() if amount >= 1), "s")
         names = self.speakers
         examples = ", ".join(name[:16] for name in names[:4]) + (", ..." if len(names) > 4 else "")
         voices = (
             f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})" if names else "no speaker labels"
         )
-        return f"{amount}, {voices}, {len(self):,} utterance{'s' * (len(self) > 1)}"
+        return f"{amounts[unit]:,.1f} {unit}, {voices}, {len(self):,} utterance{'s' * (len(self) > 1)}"

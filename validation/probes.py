@@ -151,7 +151,9 @@ def plan_tasks(
             log.info("No %s probe: it needs two labels to fit on, and held-out examples of them.", name)
 
     labelled = table.speaker != ""
-    fifth = rank_within(speaker) % ONE_IN == 1
+    takes = table.takes()
+    first = np.sort(np.unique(takes, return_index=True)[1])
+    fifth = np.isin(takes, takes[first[rank_within(speaker[first]) % ONE_IN == 1]])
     last = _last_recordings(table, speaker)
     last &= np.isin(speaker, speaker[~last])
     if alone := int((np.bincount(speaker[labelled]) == 1).sum()):
@@ -173,10 +175,6 @@ def plan_tasks(
         )
         # Held-out speakers where there are several, else held-out utterances.
         held = set(table.speakers[::ONE_IN])
-        test = (
-            np.array([name in held for name in table.speaker])
-            if len(table.speakers) > 1
-            else rows % ONE_IN == 1
-        )
+        test = np.array([name in held for name in table.speaker]) if len(table.speakers) > 1 else fifth
         add("phone", of_frame, labels, phones.names, *(given or (~test, test)))
     return tasks
