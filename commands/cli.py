@@ -14,6 +14,7 @@ from configs.schema import Config
 from model.errors import InputError
 from tracking.console import open_console
 from tracking.records import RunRecord, find_parent, locate
+from training.launch import own_place
 from training.signals import Stopped, stop_at_once
 
 log = logging.getLogger("cpc")
@@ -101,7 +102,7 @@ def _dispatch(argv: list[str], rank: int) -> None:
 
 def run_command_line(argv: list[str]) -> int:
     """Return the exit status."""
-    rank = int(os.environ.get("RANK", 0)) if int(os.environ.get("WORLD_SIZE", 1)) > 1 else 0
+    rank = own_place().rank
     open_console(quiet=rank > 0)
     stop_at_once()
     try:

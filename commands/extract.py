@@ -13,7 +13,7 @@ from data.files import atomic
 from model.errors import InputError
 from model.settings import FRAME
 from model.storage import ModelFile
-from training.ranks import Ranks
+from training.launch import own_place
 from validation.features import map_features
 
 log = logging.getLogger("cpc")
@@ -22,9 +22,9 @@ NPY_HEADER_BYTES = 128
 
 
 def run(config: Config) -> None:
-    out, file, corpus, ranks = output_path(config), open_model(config), open_corpus(config), Ranks()
+    out, file, corpus, place = output_path(config), open_model(config), open_corpus(config), own_place()
     _claim(out, file, config.layer)
-    model, table = file.learner.model, corpus.table[ranks.rank :: ranks.size]
+    model, table = file.learner.model, corpus.table[place.rank :: place.size]
     dim = model.dim(config.layer)
     sizes = NPY_HEADER_BYTES + 4 * dim * (table.length // FRAME)
     paths = (out / f"{name}.npy" for name in table.id)

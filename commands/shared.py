@@ -14,7 +14,7 @@ from model.errors import InputError
 from model.storage import ModelFile, read_model_file
 from tracking.records import locate
 from training.hardware import choose_hardware
-from training.ranks import Ranks
+from training.launch import own_place
 
 log = logging.getLogger("cpc")
 
@@ -23,7 +23,7 @@ def open_model(config: Config) -> ModelFile:
     if not config.checkpoint:
         raise InputError("set checkpoint to a run id, a run folder or a model file")
     file = read_model_file(locate(config.checkpoint, config.log_dir))
-    file.learner.model.to(choose_hardware(config.device, local_rank=Ranks().local_rank).device)
+    file.learner.model.to(choose_hardware(config.device, local_rank=own_place().local_rank).device)
     return file
 
 

@@ -1,6 +1,5 @@
 """The processes of one run under torchrun. With one process, every method is trivial."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from model.errors import InputError
+from training.launch import own_place
 
 Shared = TypeVar("Shared")
 PATIENCE = timedelta(hours=6)  # the others wait while one rank scans or decodes a corpus
@@ -36,9 +36,7 @@ class _TouchEveryWeight(nn.Module):
 
 class Ranks:
     def __init__(self) -> None:
-        self.size = int(os.environ.get("WORLD_SIZE", 1))
-        self.rank = int(os.environ.get("RANK", 0)) if self.size > 1 else 0
-        self.local_rank = int(os.environ.get("LOCAL_RANK", 0)) if self.size > 1 else 0
+        self.size, self.rank, self.local_rank = own_place()
 
     def connect(self) -> None:
         """Everything but gradients goes through gloo, so that agreeing never waits for a GPU."""
