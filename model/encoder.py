@@ -7,6 +7,8 @@ from torch.nn import functional as F
 from .settings import ModelSettings
 from .winograd import ReluConv
 
+SHORT_CHUNK = 1024  # frames of a layer's input
+
 
 class StridedConv(nn.Module):
     """A convolution whose kernel is twice its stride, padded to give one output per stride.
@@ -22,16 +24,29 @@ class StridedConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        before, after = (self.stride + 1) // 2, self.stride // 2
         if self.first:  # its input is narrow, so laying each kernel's frames side by side is cheap
-            folded = F.pad(x, (0, 0, before, after)).reshape(x.shape[0], -1, self.stride * x.shape[2])
+            folded = self._fold(x)
             patches = torch.cat([folded[:, :-1], folded[:, 1:], torch.ones_like(folded[:, 1:, :1])], 2)
             return F.linear(patches, torch.cat([self.weight.flatten(1), self.bias[:, None]], 1))
         if x.is_cpu and x.dtype != torch.float32:
             return ReluConv.apply(x, self.weight, self.bias)
+        if _is_short_chunk(x):  # conv2d would take as long to lay out the weights as to apply them
+            folded = self._fold(x).relu_().to_mkldnn()
+            halves = F.linear(folded, self.weight.view(2 * len(self.bias), -1)).to_dense()
+            return halves[:, :-1, ::2] + halves[:, 1:, 1::2] + self.bias
         image, weight = x.relu()[:, None].permute(0, 3, 1, 2), self.weight[:, None].permute(0, 3, 1, 2)
-        y = F.conv2d(image, weight, self.bias, (1, self.stride), (0, before))
+        y = F.conv2d(image, weight, self.bias, (1, self.stride), (0, (self.stride + 1) // 2))
         return y.permute(0, 2, 3, 1).squeeze(1)
+
+    def _fold(self, x: Tensor) -> Tensor:
+        """`[batch, steps + 1, stride * inputs]`: a step's kernel covers its own row and the next."""
+        padded = F.pad(x, (0, 0, (self.stride + 1) // 2, self.stride // 2))
+        return padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
+
+
+def _is_short_chunk(x: Tensor) -> bool:
+    uses_onednn = x.is_cpu and torch.is_inference_mode_enabled() and torch.backends.mkldnn.is_available()
+    return uses_onednn and len(x) * x.shape[1] <= SHORT_CHUNK
 
 
 class Encoder(nn.Module):
