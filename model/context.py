@@ -16,34 +16,42 @@ from .settings import HEADS, ModelSettings
 State = Any
 
 
-class LSTM(nn.Module):
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__()
-        self.dim = settings.context_dim
-        self.rnn = nn.LSTM(settings.width, self.dim, settings.context_layers, batch_first=True)
-
-    def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
-        if z.is_cuda or (z.is_cpu and z.dtype == torch.bfloat16 and has_native_bf16()):
-            return self.rnn(z, state)
-        with torch.autocast(z.device.type, enabled=False):  # half-precision kernels may be missing
-            return self.rnn(z.float(), state)
-
-
 def has_native_bf16() -> bool:
     """Whether this CPU multiplies bfloat16 in hardware, and PyTorch may use that."""
     return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-class GRU(nn.Module):
+class Recurrent(nn.Module):
+    kind: type[nn.LSTM | nn.GRU]
+
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.dim = settings.context_dim
-        self.rnn = nn.GRU(settings.width, self.dim, settings.context_layers, batch_first=True)
+        self.rnn = self.kind(settings.width, self.dim, settings.context_layers, batch_first=True)
+
+    def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
+        # Autocast gives cuDNN fp16 even when asked for bf16, whose gradients are not scaled for that.
+        if z.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.half:
+            return self.rnn(z, state)
+        with torch.autocast(z.device.type, enabled=False):
+            return self.rnn(z.float(), state)
+
+
+class LSTM(Recurrent):
+    kind = nn.LSTM
+
+    def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
+        if z.is_cpu and z.dtype == torch.bfloat16 and has_native_bf16():
+            return self.rnn(z, state)
+        return super().forward(z, state)
+
+
+class GRU(Recurrent):
+    kind = nn.GRU
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
         if not (z.is_cpu and self.training and state is None):
-            with torch.autocast(z.device.type, enabled=z.is_cuda and torch.is_autocast_enabled("cuda")):
-                return self.rnn(z.float(), state)
+            return super().forward(z, state)
         x, last = z.transpose(0, 1), []
         for input_weight, weight, input_bias, bias in self.rnn.all_weights:
             inputs = F.linear(x, input_weight, input_bias).float()
@@ -63,9 +71,8 @@ class Average(nn.Module):
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
         joined = self.reduce(z) if state is None else torch.cat([state, self.reduce(z)], 1)
         steps = joined.shape[1]
-        sums = (
-            joined.transpose(1, 2).contiguous().cumsum(2, dtype=torch.float32)
-        )  # fastest along the last axis
+        by_channel = joined.transpose(1, 2).contiguous()  # cumsum is fastest along the last axis
+        sums = by_channel.cumsum(2, dtype=torch.float32)
         counts = torch.arange(1, steps + 1, device=z.device).clamp(max=self.span)
         means = (sums - F.pad(sums, (self.span, 0))[..., :steps]) / counts
         return means[..., steps - z.shape[1] :].transpose(1, 2), joined[:, -self.span :]
