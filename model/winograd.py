@@ -1,4 +1,4 @@
-"""ReLU and a strided convolution as plain matrix products, for half precision on a CPU.
+"""ReLU and a strided convolution as plain matrix products, for CPUs whose own convolution is slow.
 
 With `stride` frames folded into one row, a kernel of twice the stride has two taps:
 y[r] = x[r] a + x[r + 1] b. Winograd's F(2, 2) gives two such rows from three products, not four:
