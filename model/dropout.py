@@ -7,21 +7,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-SHIFTS = 1 << 20
+ROOM = 1 << 20  # for a slice to move in
 
 
 @lru_cache(maxsize=8)
-def _long_mask(size: int, rate: float, dtype: torch.dtype) -> Tensor:
-    kept = np.random.default_rng(size).random(size, np.float32) >= rate
-    return torch.from_numpy(kept).to(dtype).div_(1 - rate)
+def _long_mask(size: int, rate: float, kept: float, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(size).random(size, np.float32) >= rate).to(dtype) * kept
 
 
-def dropout(x: Tensor, rate: float, inplace: bool = False) -> Tensor:
-    """A CPU's mask is a random slice of one long mask, so its elements are still independent."""
-    if not rate or not x.is_cpu:
-        return F.dropout(x, rate)
-    start = int(torch.randint(SHIFTS, ()))
-    mask = _long_mask((x.numel() // SHIFTS + 2) * SHIFTS, rate, x.dtype)[start : start + x.numel()].view(
-        x.shape
-    )
-    return x.mul_(mask) if inplace else x * mask
+def _mask(x: Tensor, rate: float, kept: float) -> Tensor:
+    """Each `x[i]` gets its own random slice of one long mask, so its elements are still independent."""
+    mask = _long_mask(((x[0].numel() + len(x)) // ROOM + 3) * ROOM, rate, kept, x.dtype)
+    start, shift = torch.randint(ROOM, (2,)).tolist()
+    return mask.as_strided((len(x), x[0].numel()), (shift // len(x) + 1, 1), start).view(x.shape)
+
+
+def dropout(x: Tensor, rate: float) -> Tensor:
+    return x * _mask(x, rate, 1 / (1 - rate)) if rate and x.is_cpu else F.dropout(x, rate)
+
+
+def relu_and_drop_(x: Tensor, rate: float) -> Tensor:
+    """ReLU and dropout in place. The caller divides by `1 - rate`, where that is cheaper."""
+    if rate:  # no gradient passes the ReLU where the mask left a zero
+        x.detach().mul_(_mask(x, rate, 1) if x.is_cpu else torch.empty_like(x).bernoulli_(1 - rate))
+    return x.relu_()

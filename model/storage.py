@@ -43,9 +43,7 @@ class ModelFile:
 
 
 def serialise_model(learner: Learner, step: int, seen: np.ndarray) -> bytes:
-    tensors = {
-        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in learner.state_dict().items()
-    }
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in learner.state_dict().items()}
     metadata = {
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),

@@ -1,6 +1,5 @@
 """Checkpoints: one self-contained file each, `checkpoints/step-<n>.pt`."""
 
-import io
 import logging
 import math
 import pickle
@@ -13,7 +12,7 @@ from typing import Any
 
 import torch
 
-from data.files import write_atomically
+from data.files import atomic
 from model.errors import InputError
 from model.storage import FORMAT_VERSION, check_version
 
@@ -40,9 +39,11 @@ def _newest_first(run: Path, last_step: float = math.inf) -> list[Path]:
 def save_checkpoint(run: Path, step: int, checkpoint: Checkpoint, keep: int | None) -> Path:
     path = run / "checkpoints" / f"step-{step}.pt"
     path.parent.mkdir(exist_ok=True)
-    content = io.BytesIO()  # torch.save would hide a full disk behind an error of its own
-    torch.save(checkpoint | {"format_version": FORMAT_VERSION}, content)
-    write_atomically(path, content.getbuffer())
+    with atomic(path) as file:
+        try:
+            torch.save(checkpoint | {"format_version": FORMAT_VERSION}, file)
+        except RuntimeError as error:  # which hides the cause, such as a full disk
+            raise (error.__context__ or error) from None
     for old in _newest_first(run)[keep:] if keep else []:
         old.unlink()
     return path

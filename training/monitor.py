@@ -12,11 +12,12 @@ import torch
 from torch import nn
 
 from data.files import write_atomically
-from model.encoder import StridedConv
+from model.convolution import StridedConv
 from model.errors import InputError
 from model.storage import serialise_model
 from tracking.console import ProgressDisplay
 from tracking.tracker import Tracker
+from training.best import Best
 from training.checkpoints import Checkpoint, save_checkpoint
 from training.schedule import Budget, Progress
 from training.stepper import Stepper
@@ -25,21 +26,6 @@ from validation.health import diagnose
 from validation.held_out import Validator
 
 log = logging.getLogger("cpc")
-
-
-@dataclass
-class Best:
-    """The best held-out value so far, with the model file that gave it."""
-
-    higher_is_better: bool
-    value: float | None = None
-    step: int = 0
-    model: bytes = b""
-
-    def is_beaten_by(self, value: float) -> bool:
-        if not math.isfinite(value):
-            return False
-        return self.value is None or (value > self.value if self.higher_is_better else value < self.value)
 
 
 @dataclass
@@ -55,7 +41,7 @@ class Monitor:
     figures: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.best = Best(self.validator.settings.higher_is_better)
+        self.best = Best(self.tracker.folder / "best.safetensors", self.validator.settings.higher_is_better)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         self.validated, self.figures = checkpoint["validated"], checkpoint["figures"]
@@ -108,6 +94,7 @@ class Monitor:
 
     def validate(self, progress: Progress) -> None:
         began, step, learner = time.monotonic(), progress.step, self.stepper.result
+        self.stepper.hardware.seed(0)  # the same negatives every time; each step seeds itself
         report = self.validator(learner, self.stepper.hardware.autocast)
         self.validated, self.figures = step, report.figures
         log.info("Held out at step %d: %s", step, report.describe())
@@ -125,8 +112,7 @@ class Monitor:
         self.tracker.metrics(step, report.figures | {"speed.validation_seconds": time.monotonic() - began})
 
     def _keep_best(self, value: float, step: int, model: bytes, figures: dict[str, float]) -> None:
-        self.best = Best(self.best.higher_is_better, value, step, model)
-        write_atomically(self.tracker.folder / "best.safetensors", model)
+        self.best.replace(value, step, model)
         headline = ("loss.valid", "accuracy.valid", "speaker.accuracy")
         self.tracker.set_results({name: figures[name] for name in headline if name in figures})
         self.tracker.info["best_step"] = step
@@ -150,26 +136,20 @@ class Monitor:
                 )
 
     def save(self, progress: Progress, state: dict[str, Any], ends_epoch: int) -> None:
-        best = None
-        if self.best.value is not None:
-            model = torch.frombuffer(bytearray(self.best.model), dtype=torch.uint8)
-            best = {
-                "value": self.best.value,
-                "step": self.best.step,
-                "model": model,
-                "figures": self.tracker.results,
-            }
-        own = {
+        save_checkpoint(self.tracker.folder, progress.step, state | self._own_state(ends_epoch), self.keep)
+        last = serialise_model(self.stepper.result, progress.step, self.seen)
+        write_atomically(self.tracker.folder / "last.safetensors", last)
+
+    def _own_state(self, ends_epoch: int) -> dict[str, Any]:
+        best = self.best.state_dict()
+        return self.identity | {
             "ends_epoch": ends_epoch,
-            "best": best,
+            "best": best and best | {"figures": self.tracker.results},
             "validated": self.validated,
             "figures": self.figures,
             "curves": self.tracker.curves.to_json(),
             "seen": torch.tensor(self.seen),
         }
-        save_checkpoint(self.tracker.folder, progress.step, state | own | self.identity, self.keep)
-        last = serialise_model(self.stepper.result, progress.step, self.seen)
-        write_atomically(self.tracker.folder / "last.safetensors", last)
 
     def finish(self, progress: Progress, state: dict[str, Any], ends_epoch: int) -> None:
         self.display.close()
@@ -179,9 +159,13 @@ class Monitor:
             raise InputError("the run ended with a loss that is not finite. Try a lower learning_rate")
         self.histograms(progress)
         self.save(progress, state, ends_epoch)
-        self.tracker.mirror("model", self.tracker.folder / "best.safetensors")
+        self.tracker.mirror("model", self.best.path)
         log.info("Best %s: %.4f at step %d", self.validator.settings.best, self.best.value, self.best.step)
         log.info(
             "Results are in %s: best.safetensors, last.safetensors, metrics.json, tensorboard/",
             self.tracker.folder,
         )
+
+    def close(self) -> None:
+        self.display.close()
+        self.best.close()

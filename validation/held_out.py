@@ -66,7 +66,7 @@ class Validator:
         self.names = self.names[: settings.speakers]
         self.fitting = None
         if len(self.names) > 1:
-            each = -(-3 * settings.windows // len(self.names))
+            each = -(-2 * settings.windows // len(self.names))
             self.fitting = sample_windows([train[train.speaker == name] for name in self.names], shape, each)
             bad_files.add(self.fitting.files)
         elif settings.best == "speaker.accuracy":
@@ -74,13 +74,10 @@ class Validator:
         bad_files.add(self.held_out.files)
 
     def __call__(self, learner: Learner, autocast: Callable[[], AbstractContextManager[Any]]) -> Report:
+        """The negatives follow from torch's seed, which the caller sets."""
         device, model, was_training = learner.model.device, learner.model, learner.training
         learner.eval()
-        gpus = [] if device.type == "cpu" else [device]
-        with torch.no_grad(), autocast(), torch.random.fork_rng(gpus, device_type=device.type):
-            torch.default_generator.manual_seed(0)
-            if gpus:
-                torch.get_device_module(device).manual_seed(0)
+        with torch.no_grad(), autocast():
             totals, contexts = zip(
                 *(learner(*(x.to(device) for x in b)) for b in self.held_out.batches), strict=True
             )
