@@ -22,6 +22,12 @@ class PlainStream(nn.Module):
         super().__init__()
         self.model, self.loss, width = model, loss, model.width
         self.convs = nn.ModuleList()
+        if model.hears_cepstra:
+            angles = (
+                torch.arange(model.cepstra)[:, None] * (torch.arange(channels) + 0.5) * torch.pi / channels
+            )
+            self.register_buffer("dct", F.normalize(angles.cos(), dim=1))
+            channels = model.cepstra
         for stride in model.strides:
             self.convs.append(nn.Conv1d(channels, width, 2 * stride, stride, (stride + 1) // 2))
             channels = width
@@ -43,6 +49,8 @@ class PlainStream(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor | None) -> Tensor:
         """`chosen` gives each prediction's negatives, `[steps, batch, origins, negatives]`."""
+        if self.model.hears_cepstra:
+            x = self.dct @ x
         for index, conv in enumerate(self.convs):
             x = conv(x)[..., :-1] if conv.kernel_size == (2,) else conv(x)  # stride 1 pads one side only
             x = F.relu(self.norms[index](x.transpose(1, 2)).transpose(1, 2) if self.norms else x)
@@ -56,6 +64,8 @@ class PlainStream(nn.Module):
             context = self.rnn(F.dropout(z, self.model.dropout, self.training))[0]
         targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset
         context, flat = context[:, :origins], targets.reshape(batch * steps, -1)
+        if self.loss.predictor == "linear":
+            context = F.dropout(context, self.loss.dropout, self.training)
         if chosen is None:
             count = min(self.loss.negatives, steps - 1 if self.loss.negatives_from == "window" else len(flat))
             negatives = flat[torch.randint(len(flat), (batch, origins, count), device=z.device)]

@@ -102,7 +102,7 @@ def prepare(config: Config, parent: RunRecord | None) -> Job:
             log.info("Stopped at step %d. To go on: resume=%s", trainer.progress.step, tracker.folder)
             raise
         finally:
-            monitor.display.close()
+            monitor.close()
         return monitor.best.value
 
     return Job(config, work, (parent.folder, trainer.progress.step) if parent else None)
@@ -141,7 +141,7 @@ def _initial_learner(
     if config.init_from:
         source = read_model_file(locate(config.init_from, config.log_dir))
         return learner, np.union1d(split.seen, start_from(learner, source))
-    learner.model.frontend.calibrate(sample_windows([split.train], shape, CALIBRATION_WINDOWS).audio)
+    learner.model.calibrate(sample_windows([split.train], shape, CALIBRATION_WINDOWS).audio)
     return learner, split.seen
 
 

@@ -1,6 +1,7 @@
 # Rivière, Joulin, Mazaré and Dupoux 2020: Unsupervised pretraining transfers well across languages
 model:
   frontend: waveform
+  cepstra: 0
   stride: 1
   width: 256
   frame_layers: 0

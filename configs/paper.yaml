@@ -1,6 +1,7 @@
 # van den Oord, Li and Vinyals 2018: Representation Learning with Contrastive Predictive Coding
 model:
   frontend: waveform
+  cepstra: 0
   stride: 1
   width: 512
   frame_layers: 0
@@ -12,6 +13,7 @@ model:
   voice_dim: 0
 loss:
   predictor: linear
+  dropout: 0
   steps: 12
   offset: 0
   negatives: 10

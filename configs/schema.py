@@ -55,9 +55,11 @@ class DataSettings(Settings):
 
 class OptimSettings(Settings):
     schedule: Literal["cosine", "constant"] = "cosine"
-    """warm-up and then a cosine decay to zero at the run's limit, or learning_rate throughout"""
+    """warm-up, and a cosine decay to zero at the run's limit; or learning_rate throughout"""
     warmup: NonNegativeInt = 100
     """steps of the cosine schedule's warm-up, at most half the run"""
+    decay_epochs: PositiveFloat | None = 20
+    """the cosine decay takes at most the last this many epochs (or 1,000 steps); None is the whole run"""
     weight_decay: NonNegativeFloat = 0.3
     """AdamW's weight decay, on matrices only"""
     clip: PositiveFloat | None = 1.0
@@ -101,7 +103,7 @@ class AugmentSettings(Settings):
 
 class ValidationSettings(Settings):
     windows: int = Field(128, ge=1, le=100_000)
-    """held-out windows that are scored; the speaker classifier is fitted on three times as many"""
+    """held-out windows that are scored; the speaker classifier is fitted on twice as many"""
     speakers: int = Field(40, ge=2)
     """the most speakers that the classifier tells apart"""
     figures: bool = True

@@ -9,7 +9,7 @@ from .context import CONTEXTS
 from .dropout import dropout
 from .encoder import Encoder
 from .features import Extractor
-from .frontend import FRONTENDS
+from .frontend import FRONTENDS, Cepstra
 from .infonce import CHANCE_CORRECT, CHANCE_LOSS, CORRECT, COUNT, LOSS, InfoNCE
 from .settings import LossSettings, ModelSettings
 
@@ -25,12 +25,28 @@ class CPC(Extractor):
         self.settings, self.hop, self.reach = settings, settings.hop, settings.reach
         self.frontend = FRONTENDS[settings.frontend]()
         streams = settings.streams.items()
-        self.encoders = nn.ModuleDict({name: Encoder(self.frontend.channels, s) for name, s in streams})
+        self.cepstra = nn.ModuleDict({name: Cepstra(s.cepstra) for name, s in streams if s.hears_cepstra})
+        self.encoders = nn.ModuleDict(
+            {
+                name: Encoder(s.cepstra if s.hears_cepstra else self.frontend.channels, s)
+                for name, s in streams
+            }
+        )
         self.contexts = nn.ModuleDict({name: CONTEXTS[s.context](s) for name, s in streams})
 
+    def calibrate(self, clips: list[Tensor]) -> None:
+        """Take the statistics that standardise the input from a sample of the training audio."""
+        self.frontend.calibrate(clips)
+        for cepstra in self.cepstra.values():
+            assert isinstance(cepstra, Cepstra)
+            cepstra.calibrate([self.frontend(clip[None])[0] for clip in clips])
+
     def encode(self, audio: Tensor) -> list[Tensor]:
-        inputs = self.frontend(audio)
-        return [encoder(inputs) for encoder in self.encoders.values()]
+        x = self.frontend(audio)
+        return [
+            encoder(self.cepstra[name](x) if name in self.cepstra else x)
+            for name, encoder in self.encoders.items()
+        ]
 
     def summarise(self, codes: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         rates = [stream.dropout * self.training for stream in self.settings.streams.values()]

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torchaudio.functional import create_dct
 from torchaudio.transforms import MelSpectrogram
 
 from .settings import FRAME, MEL_WINDOW, MELS, SAMPLE_RATE
@@ -16,6 +17,7 @@ class Frontend(nn.Module):
 
     mean: Tensor
     deviation: Tensor
+    floor = 0.25  # of the largest deviation: bands that telephone speech leaves empty must not be blown up
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -34,8 +36,7 @@ class Frontend(nn.Module):
         values = torch.cat([self.measure(clip[None])[0] for clip in clips])
         deviation = values.std(0)
         self.mean.copy_(values.mean(0))
-        # Bands that the corpus leaves empty, as telephone speech does, must not be blown up.
-        self.deviation.copy_(deviation.clamp(min=max(0.25 * deviation.max().item(), 1e-6)))
+        self.deviation.copy_(deviation.clamp(min=max(self.floor * deviation.max().item(), 1e-6)))
 
 
 class Waveform(Frontend):
@@ -60,6 +61,20 @@ class LogMel(Frontend):
         """Equals torchaudio's spectrogram, without its slow complex magnitude."""
         spectrum = torch.fft.rfft(audio.unfold(1, MEL_WINDOW, FRAME) * self.mel.spectrogram.window)
         return spectrum.real.square() + spectrum.imag.square()
+
+
+class Cepstra(Frontend):
+    """The first cosine coefficients of standardised log-mels: the envelope, without the harmonics."""
+
+    basis: Tensor
+    floor = 0.01
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.register_buffer("basis", create_dct(count, MELS, "ortho").contiguous(), persistent=False)
+
+    def measure(self, mels: Tensor) -> Tensor:
+        return mels @ self.basis
 
 
 FRONTENDS = {"logmel": LogMel, "waveform": Waveform}

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .dropout import dropout
+from .dropout import dropout, relu_and_drop_
 from .errors import InputError
 from .settings import HEADS, LossSettings
 
@@ -16,11 +16,15 @@ class LinearPredictor(nn.Module):
 
     def __init__(self, dim: int, target_dim: int, settings: LossSettings) -> None:
         super().__init__()
-        self.steps = settings.steps
+        self.steps, self.rate = settings.steps, settings.dropout if settings.predictor == "linear" else 0.0
         self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
-        return self.maps(context).unflatten(2, (self.steps, -1)).transpose(1, 2)
+        return (
+            self.maps(dropout(context, self.rate * self.training))
+            .unflatten(2, (self.steps, -1))
+            .transpose(1, 2)
+        )
 
 
 class StackedLinear(nn.Module):
@@ -75,8 +79,9 @@ class StackedTransformerLayer(nn.Module):
         query, key, value = self.qkv(x).view(-1, time, 3, HEADS, dim // HEADS).permute(2, 0, 3, 1, 4)
         attended = _causal_attention(query, key, value, rate).transpose(1, 2).reshape(x.shape)
         x = self.norm1(x + dropout(self.output(attended), rate))
-        hidden = dropout(self.expand(x), rate, inplace=True).relu_()  # the two commute
-        return self.norm2(x + dropout(self.contract(hidden), rate))
+        hidden = relu_and_drop_(self.expand(x), rate)
+        fed = torch.bmm(hidden, self.contract.weight) / (1 - rate) + self.contract.bias.to(x.dtype)
+        return self.norm2(x + dropout(fed, rate))
 
 
 class TransformerPredictor(nn.Module):

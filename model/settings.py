@@ -26,11 +26,13 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     frontend: Literal["logmel", "waveform"] = "logmel"
     """80 log-mels, or the CPC paper's five convolutions over the waveform"""
+    cepstra: int = Field(16, ge=0, le=MELS)
+    """cepstral coefficients of the log-mels that the main stream hears; 0 gives it the log-mels"""
     stride: int = Field(2, ge=1, le=8)
     """frames of 10 ms per step inside the network; features always come at 100 a second"""
     width: int = Field(256, ge=1, le=8192)
     """channels of the encoder"""
-    frame_layers: int = Field(1, ge=0, le=64)
+    frame_layers: int = Field(2, ge=0, le=64)
     """per-frame layers after the encoder's convolutions"""
     norm: bool = True
     """normalise each frame's channels in every encoder layer"""
@@ -54,6 +56,10 @@ class ModelSettings(Settings):
         if self.context == "transformer" and self.context_dim % HEADS:
             raise ValueError(f"context_dim must be a multiple of {HEADS} for a transformer")
         return self
+
+    @property
+    def hears_cepstra(self) -> bool:
+        return self.frontend == "logmel" and self.cepstra > 0
 
     @property
     def hop(self) -> int:
@@ -85,29 +91,34 @@ class ModelSettings(Settings):
             return {"main": self}
         # Its output is narrow because a linear probe overfits to many dimensions of speaker.
         sizes = {"width": max(1, self.width // 2), "context_dim": self.voice_dim, "span": self.voice_span}
-        voice = sizes | {"context": "average", "dropout": 0.0}
+        voice = sizes | {
+            "frame_layers": min(self.frame_layers, 1),
+            "context": "average",
+            "cepstra": 0,
+            "dropout": 0.0,
+        }
         return {"main": self, "voice": self.model_copy(update=voice)}
 
 
 class LossSettings(Settings):
     predictor: Literal["linear", "transformer", "shared_transformer"] = "linear"
     """one linear map per step, one transformer layer per step, or one layer shared by linear maps"""
-    steps: int = Field(8, ge=1, le=256)
+    steps: int = Field(4, ge=1, le=256)
     """how many future steps are predicted"""
-    offset: NonNegativeInt | Literal["auto"] = 1
+    offset: NonNegativeInt | Literal["auto"] = 2
     """steps skipped before the first target; auto skips those whose audio overlaps the context's"""
     negatives: PositiveInt = 128
     """negatives per prediction, or every other step of the pool where that is fewer"""
     negatives_from: Literal["window", "speaker", "batch"] = "window"
     """the pool of the main stream's negatives; the voice stream's is the batch"""
-    target_dim: int = Field(32, ge=0, le=8192)
+    target_dim: int = Field(64, ge=0, le=8192)
     """project targets to this width; 0 predicts the encoder's output itself"""
-    temperature: PositiveFloat = 6.0
+    temperature: PositiveFloat = 8.0
     """scores are dot products divided by this"""
     feedforward: int = Field(2048, ge=1, le=65536)
     """hidden width of a transformer predictor"""
-    dropout: float = Field(0.1, ge=0, lt=1)
-    """dropout in a transformer predictor"""
+    dropout: float = Field(0.35, ge=0, lt=1)
+    """dropout on a linear predictor's input, or within a transformer predictor"""
 
     def skipped(self, model: ModelSettings) -> int:
         return -(-sum(model.reach) // model.hop) if self.offset == "auto" else self.offset
@@ -125,5 +136,6 @@ class LossSettings(Settings):
             negatives_from="batch",
             target_dim=model.voice_dim,
             temperature=0.5,
+            dropout=0,
         )
         return {"main": main, "voice": voice}

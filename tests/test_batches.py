@@ -1,10 +1,14 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from configs.schema import ProbeSettings
 from data.plan import BatchPlan, WindowShape
 from data.split import hold_out, split_corpus
 from data.table import TEXT, Table
 from tests.helpers import curve, table_of, write_audio, write_corpus
+from validation.probes import plan_tasks
 
 SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)
 
@@ -73,6 +77,16 @@ def test_the_held_out_split_is_a_twentieth_spread_over_speakers():
     assert len(valid) == 20 and len(valid.speakers) == 10 and not set(train.id) & set(valid.id)
 
 
+def test_both_microphones_of_an_utterance_fall_on_one_side():
+    names = np.array([f"p225_{n // 2:03d}_mic{n % 2 + 1}" for n in range(400)], TEXT)
+    corpus = replace(table([5] * 400), id=names, speaker=np.repeat(["p225", "p226"], 200).astype(TEXT))
+    train, valid = hold_out(corpus)
+    probe = plan_tasks(corpus, [np.arange(1)] * 400, None, ProbeSettings())["speaker"]
+    assert (len(valid), probe.test.sum()) == (20, 80)
+    for fit, test in [(train.id, valid.id), (names[probe.fit], names[probe.test])]:
+        assert not {name[:-5] for name in fit} & {name[:-5] for name in test}
+
+
 @pytest.mark.parametrize("seconds", [[3600], [4], [600, 600]])
 def test_long_or_lone_recordings_hold_out_their_ends(seconds):
     corpus = table(seconds)
@@ -82,7 +96,7 @@ def test_long_or_lone_recordings_hold_out_their_ends(seconds):
 
 
 def test_short_clips_train_and_only_the_tiniest_are_left_out(train):
-    for number, seconds in enumerate([0.03, *np.linspace(0.07, 0.4, 30)]):
+    for number, seconds in enumerate([0.03, *np.linspace(0.09, 0.4, 30)]):
         write_audio(f"corpus/{number}.wav", seconds, seed=number)
     out, err = train("corpus=corpus", "num_epochs=2")
     assert "Leaving out 1 utterances" in err and "no speaker labels" in out

@@ -5,7 +5,8 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from model.dropout import dropout
+from model import convolution
+from model.dropout import dropout, relu_and_drop_
 from model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
 from model.predictors import _causal_attention
 from model.settings import LossSettings
@@ -33,10 +34,18 @@ def test_loss_and_gradients_match_the_plain_model(words, precision, limits):
     assert loss < limits[0] and gradient < limits[1]
 
 
+@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
+@pytest.mark.parametrize("words", [["paper"], ["paper", "model.stride=2"], ["model.stride=1"]])
+def test_each_processors_fp32_convolution_matches_the_plain_model(words, capability, monkeypatch):
+    monkeypatch.setattr(convolution, "get_cpu_capability", lambda: capability)
+    loss, gradient = errors(config_of(*words), Hardware(CPU, "fp32"), batch=3)
+    assert loss < 1e-5 and gradient < 1e-4
+
+
 def one_hot_task(time, batch, **settings):
     """Every step is its own direction, and the predictor is told which lies one step ahead."""
     dim = batch * time
-    loss = InfoNCE(dim, dim, LossSettings(target_dim=0, temperature=0.01, offset=0, **settings))
+    loss = InfoNCE(dim, dim, LossSettings(target_dim=0, temperature=0.01, offset=0, dropout=0, **settings))
     z = torch.eye(dim).view(batch, time, dim)
     with torch.no_grad():
         loss.predictor.maps.weight.zero_()[:dim] = torch.eye(dim).roll(1, 0)
@@ -112,11 +121,15 @@ def test_padding_is_no_target_no_negative_and_in_no_mean(words):
     assert results[0][COUNT, 0] == origins + min(origins, steps - nearest)
 
 
-def test_dropout_keeps_the_mean_and_differs_between_calls():
-    first, second = (dropout(torch.ones(100_000), 0.1) for _ in range(2))
+@pytest.mark.parametrize("drop", [dropout, lambda x, rate: relu_and_drop_(x, rate) / (1 - rate)])
+def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls(drop):
+    ones = torch.ones(4, 100_000, requires_grad=True)
+    first, second = (drop(ones.clone(), 0.1) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.005)
-    assert first.mean() == pytest.approx(1, abs=0.005)
-    assert ((first == 0) & (second == 0)).float().mean() == pytest.approx(0.01, abs=0.002)
+    assert first.mean().item() == pytest.approx(1, abs=0.005)
+    for one, other in [(first, second), (first[0], first[1])]:
+        assert ((one == 0) & (other == 0)).float().mean() == pytest.approx(0.01, abs=0.002)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), ones)[0], first.detach())
 
 
 def test_attention_with_dropout_is_the_fused_one_as_the_rate_vanishes():

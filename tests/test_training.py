@@ -26,9 +26,9 @@ from tests.helpers import (
     write_corpus,
 )
 from training import hardware
+from training.best import Best
 from training.hardware import Hardware
 from training.memory import largest_that_fits
-from training.monitor import Best
 from training.schedule import learning_rate
 from training.stepper import Stepper
 
@@ -86,14 +86,29 @@ def test_limits_and_their_default(train):
 
 def test_learning_rate_at_the_start_after_warm_up_and_at_the_end():
     cosine, constant = OptimSettings(warmup=10), OptimSettings(schedule="constant")
-    rates = [learning_rate(step, 110, 1.0, cosine) for step in (0, 9, 10, 60, 109)]
+    rates = [learning_rate(step, 110, 1, 1.0, cosine) for step in (0, 9, 10, 60, 109)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-3)
-    assert learning_rate(0, 110, 1.0, constant) == learning_rate(109, 110, 1.0, constant) == 1
+    assert learning_rate(0, 110, 1, 1.0, constant) == learning_rate(109, 110, 1, 1.0, constant) == 1
+
+
+@pytest.mark.parametrize(("epochs", "epoch", "decay"), [(20, 100, 2000), (20, 2, 1000), (None, 100, 9000)])
+def test_a_run_of_many_epochs_holds_its_rate_until_the_last_few(epochs, epoch, decay):
+    settings = OptimSettings(warmup=0, decay_epochs=epochs)
+    rates = [learning_rate(9000 - left, 9000, epoch, 1.0, settings) for left in (9000, decay, decay // 2, 0)]
+    assert rates == pytest.approx([1, 1, 0.5, 0])
 
 
 def test_best_follows_its_direction_and_ignores_nan():
-    assert not Best(False).is_beaten_by(math.nan) and Best(False).is_beaten_by(9)
-    assert Best(False, 2).is_beaten_by(1) and not Best(True, 2).is_beaten_by(1)
+    assert not Best(Path(), False).is_beaten_by(math.nan) and Best(Path(), False).is_beaten_by(9)
+    assert Best(Path(), False, 2).is_beaten_by(1) and not Best(Path(), True, 2).is_beaten_by(1)
+
+
+def test_checkpoints_hold_the_best_model_even_if_its_file_was_moved():
+    best = Best(Path("best"), False)
+    best.replace(1.0, 5, b"weights")
+    Path("best").unlink()
+    assert [bytes(best.state_dict()["model"].numpy()) for _ in range(2)] == [b"weights"] * 2
+    best.close()
 
 
 @pytest.mark.parametrize(
@@ -144,7 +159,7 @@ def test_a_streak_of_bad_steps_fails_and_spares_the_checkpoints(train, monkeypat
 
 def stepper_of(precision="fp32", **settings):
     torch.manual_seed(0)
-    learner = learner_of("model.voice_dim=0", "model.dropout=0")
+    learner = learner_of("model.voice_dim=0", "model.dropout=0", "loss.dropout=0")
     return Stepper(
         learner,
         Augmenter(config_of("augment.speed=0").augment),

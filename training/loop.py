@@ -93,7 +93,7 @@ class Trainer:
         numbered = dict(zip(self._numbers(), itertools.islice(batches, settings.accumulate), strict=False))
         self.waiting += time.monotonic() - began
         total = progress.step + self.budget.steps_left(progress)
-        self.rate = learning_rate(progress.step, total, self.peak_rate, settings)
+        self.rate = learning_rate(progress.step, total, self.budget.steps_per_epoch, self.peak_rate, settings)
         self.meter.add(self.stepper.step(progress.step, numbered, self.rate), list(numbered.values()))
         progress.step += 1
         progress.batches += self.budget.batches_per_step

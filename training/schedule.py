@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from configs.schema import DEFAULT_EPOCHS, Limits, OptimSettings
 
+SHORTEST_DECAY = 1000  # steps
+
 
 @dataclass
 class Progress:
@@ -24,6 +26,10 @@ class Budget:
     @property
     def has_own_limit(self) -> bool:
         return any(value for _, value in self.limits)
+
+    @property
+    def steps_per_epoch(self) -> float:
+        return self.batches_per_epoch / self.batches_per_step
 
     def describe(self) -> str:
         if not self.has_own_limit:
@@ -47,11 +53,15 @@ class Budget:
         return max(left, 0)
 
 
-def learning_rate(step: int, total: float, peak: float, settings: OptimSettings) -> float:
-    """The rate of the update that follows `step` finished ones, in a run of `total`."""
+def learning_rate(step: int, total: float, epoch: float, peak: float, settings: OptimSettings) -> float:
+    """The rate of the update that follows `step` finished ones. `total` and `epoch` count steps."""
     if settings.schedule == "constant":
         return peak
     warmup = min(settings.warmup, total / 2)
     if step < warmup:
         return peak * min(1, (step + 1) / warmup)
-    return peak * (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+    if total == math.inf:  # a time limit, before any step has been timed
+        return peak
+    # At a low rate, a model memorises audio that it hears again and again. So that phase is bounded.
+    decay = min(total - warmup, max(SHORTEST_DECAY, epoch * (settings.decay_epochs or math.inf)))
+    return peak * math.sin(math.pi / 2 * min(1, (total - step) / decay)) ** 2

@@ -38,6 +38,6 @@ class MFCC(LogMelFeatures):
 def baselines(model: CPC, seed: int) -> dict[str, Extractor]:
     torch.manual_seed(seed)
     untrained = CPC(model.settings)
-    untrained.frontend.load_state_dict(model.frontend.state_dict())
+    untrained.load_state_dict(dict(model.named_buffers()), strict=False)  # the input's statistics
     extractors = {"untrained": untrained, "logmel": LogMelFeatures(), "mfcc": MFCC()}
     return {name: extractor.eval().to(model.device) for name, extractor in extractors.items()}
