@@ -51,7 +51,12 @@ VARIANTS = {
         "model.context_layers=2",
         "loss.steps=3",
     ],
-    "every frame": ["model.stride=1", "loss.predictor=shared_transformer", "loss.offset=auto"],
+    "every frame": [
+        "model.stride=1",
+        "model.cepstra=0",
+        "loss.predictor=shared_transformer",
+        "loss.offset=auto",
+    ],
 }
 
 

@@ -12,6 +12,7 @@ from model.context import SpanAttentionLayer
 from model.errors import InputError
 from model.export import to_onnx
 from tests.helpers import ROOT, VARIANTS, config_of, learner_of
+from validation.baselines import baselines
 
 every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
 
@@ -73,6 +74,15 @@ def test_onnx_agrees_at_other_lengths_and_batches(words):
         audio = noise(*shape)
         expected = np.stack([model.features(row) for row in audio])
         np.testing.assert_allclose(session.run(None, {"audio": audio})[0], expected, atol=1e-3, rtol=0)
+
+
+def test_cepstra_are_standardised_and_the_untrained_baseline_hears_the_same():
+    model, clips = model_of(["model.cepstra=5"]), torch.randn(6, 8000) * torch.rand(6, 1)
+    model.calibrate(list(clips))
+    for network in (model, baselines(model, seed=0)["untrained"]):
+        cepstra = network.cepstra["main"](network.frontend(clips)).flatten(0, 1)
+        torch.testing.assert_close(cepstra.mean(0), torch.zeros(5), atol=1e-4, rtol=0)
+        torch.testing.assert_close(cepstra.std(0), torch.ones(5), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("samples", [0, 159, 160, 319, 320, 481])
