@@ -9,7 +9,7 @@ from .settings import LossSettings
 # The rows of the totals that the loss returns. Each has one column per predicted step.
 COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)
 FEW = 32  # so few candidates are cheap to draw for each step, and one set alone would be noisy
-TIE = 1e-5  # a positive that leads by rounding error alone has not won
+TIE = 1e-5  # scores this close differ by rounding error alone
 
 
 def draw_candidates(valid: Tensor, pools: Tensor, count: int) -> tuple[Tensor, Tensor]:
@@ -84,12 +84,11 @@ class InfoNCE(nn.Module):
         count = scores.shape[3]
         size = size.clamp(1, count)[:, None, None]
         scores = scores + torch.where(torch.arange(count, device=z.device) < size, 0.0, -1e30)[:, None]
-        log_odds = scores.log_softmax(3)
-        losses = -log_odds.gather(3, slot)[..., 0]
+        losses = -scores.log_softmax(3).gather(3, slot)[..., 0]
         with torch.no_grad():
-            rival = log_odds.scatter(3, slot, -torch.inf).amax(3)
-            correct = -losses > rival + TIE * (1 + scores.gather(3, slot)[..., 0].abs())
-        terms = torch.broadcast_tensors(
-            torch.ones_like(losses), losses, correct.float(), size.log(), 1 / size
-        )
+            # Half-precision scores often tie. Those that lead share the point.
+            best = scores.amax(3, keepdim=True)
+            leading = (scores - (best - TIE * (1 + best.abs()))).sign_().relu_()
+            correct = leading.gather(3, slot)[..., 0] / leading.sum(3)
+        terms = torch.broadcast_tensors(torch.ones_like(losses), losses, correct, size.log(), 1 / size)
         return torch.where(valid[:, ahead], torch.stack(terms), 0).sum((1, 3))

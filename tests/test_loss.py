@@ -63,11 +63,11 @@ def test_the_positive_is_never_a_negative(pool):
 def test_accuracy_is_reported_for_each_step():
     loss, z = one_hot_task(8, 2, steps=3)
     totals = loss(z, z, torch.tensor([8, 8]), torch.zeros(2))
-    assert (totals[CORRECT] / totals[COUNT]).tolist() == [1, 0, 0]
+    assert (totals[CORRECT] / totals[COUNT]).tolist() == [1, 1 / 8, 1 / 8]  # all tie beyond step 1
     learner = learner_of("loss.steps=3", "model.voice_dim=0")
     report = learner.report(totals, "valid")
-    assert [report[f"prediction.valid_step_0{step}"] for step in (1, 2, 3)] == [1, 0, 0]
-    assert report["accuracy.valid"] == pytest.approx(1 / 3)
+    assert [report[f"prediction.valid_step_0{step}"] for step in (1, 2, 3)] == [1, 1 / 8, 1 / 8]
+    assert report["accuracy.valid"] == pytest.approx(1.25 / 3)
 
 
 def test_every_other_step_of_the_pool_is_as_likely_a_negative():
@@ -104,7 +104,7 @@ def test_a_constant_encoder_scores_chance(precision, pool):
     with Hardware(CPU, precision).autocast():
         totals = loss(z, torch.randn(4, 30, 8), torch.full((4,), 30), torch.zeros(4))
     assert (totals[LOSS].sum() / totals[COUNT].sum()).item() == pytest.approx(math.log(11), abs=1e-4)
-    assert totals[CORRECT].sum() == 0
+    assert (totals[CORRECT].sum() / totals[COUNT].sum()).item() == pytest.approx(1 / 11)
 
 
 @pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
