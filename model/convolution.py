@@ -1,5 +1,8 @@
 """The encoder's convolution, in the several forms that suit different devices and inputs."""
 
+import copy
+from typing import Any, TypeVar
+
 import torch
 from torch import Tensor, nn
 from torch.backends.cpu import get_cpu_capability
@@ -7,7 +10,8 @@ from torch.nn import functional as F
 
 from .winograd import ReluConv
 
-SHORT_CHUNK = 1024  # frames of a layer's input
+Network = TypeVar("Network", bound=nn.Module)
+USUAL_ROWS = 64  # guides the layout; any number works
 
 
 class StridedConv(nn.Module):
@@ -32,7 +36,7 @@ class StridedConv(nn.Module):
             return self._side_by_side(x)
         if x.is_cpu and (half or self.training):
             return ReluConv.apply(x, self.weight, self.bias)
-        return self._short_chunk(x) if _is_short_chunk(x) else self._channels_last(x.relu())
+        return self._channels_last(x.relu())
 
     def _channels_first(self, x: Tensor) -> Tensor:
         """oneDNN's backward pass is several times faster this way round."""
@@ -48,22 +52,34 @@ class StridedConv(nn.Module):
 
     def _side_by_side(self, x: Tensor) -> Tensor:
         """A narrow input is cheap to copy, so that one product does everything."""
-        folded = self._fold(x)
-        patches = torch.cat([folded[:, :-1], folded[:, 1:], torch.ones_like(folded[:, 1:, :1])], 2)
+        taps = self.taps(x)
+        patches = torch.cat([*taps, torch.ones_like(taps[0][..., :1])], 2)
         return F.linear(patches, torch.cat([self.weight.flatten(1), self.bias[:, None]], 1))
 
-    def _short_chunk(self, x: Tensor) -> Tensor:
-        """A convolution would take as long to lay out the weights as to apply them."""
-        folded = self._fold(x).relu_().to_mkldnn()
-        halves = F.linear(folded, self.weight.view(2 * len(self.bias), -1)).to_dense()
-        return halves[:, :-1, ::2] + halves[:, 1:, 1::2] + self.bias
-
-    def _fold(self, x: Tensor) -> Tensor:
-        """`[batch, steps + 1, stride * inputs]`: a step's kernel covers its own row and the next."""
+    def taps(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """What each half of the kernel meets, `[batch, steps, stride * inputs]`."""
         padded = F.pad(x, (0, 0, (self.stride + 1) // 2, self.stride // 2))
-        return padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
+        folded = padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
+        return folded[:, :-1], folded[:, 1:]
 
 
-def _is_short_chunk(x: Tensor) -> bool:
-    uses_onednn = x.is_cpu and torch.is_inference_mode_enabled() and torch.backends.mkldnn.is_available()
-    return uses_onednn and len(x) * x.shape[1] <= SHORT_CHUNK
+class PackedConv(nn.Module):
+    """A trained `StridedConv` laid out for oneDNN, which otherwise does that at every call."""
+
+    def __init__(self, conv: StridedConv) -> None:
+        super().__init__()
+        self.conv = conv
+        self.packed = torch.ops.mkldnn._reorder_linear_weight(conv.weight.detach().flatten(1), USUAL_ROWS)
+
+    def forward(self, x: Tensor) -> Tensor:
+        patches = torch.cat(self.conv.taps(x.relu()), 2)
+        return torch.ops.mkldnn._linear_pointwise(patches, self.packed, self.conv.bias, "none", [], "")
+
+
+def for_short_chunks(network: Network) -> Network:
+    """The network with its convolutions packed, if that helps. It shares all other weights."""
+    convs = [m for m in network.modules() if isinstance(m, StridedConv) and m.weight.is_cpu and not m.first]
+    if not convs or not torch.backends.mkldnn.is_available():
+        return network
+    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
+    return copy.deepcopy(network, shared | {id(conv): PackedConv(conv) for conv in convs})

@@ -23,5 +23,5 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for layer, norm in zip(self.layers, self.norms, strict=True):
-            x = norm(layer(x if isinstance(layer, StridedConv) else x.relu()))
+            x = norm(layer(x.relu() if isinstance(layer, nn.Linear) else x))
         return x.relu()

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .audio import read_audio, to_model_rate
+from .convolution import for_short_chunks
 from .errors import InputError
 from .settings import FRAME, SAMPLE_RATE, Layer
 
@@ -79,7 +80,7 @@ class Extractor(nn.Module):
 
     def stream(self, sample_rate: int = SAMPLE_RATE, layer: Layer = "context") -> "Stream":
         """Start a new recording that arrives in chunks."""
-        return Stream(BatchStream(self, layer), sample_rate)
+        return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
 
 
 def _round_up(samples: int, hop: int) -> int:
