@@ -33,8 +33,7 @@ def check_against_oracle(recipes: list[str], device: str, precisions: list[str])
 
 def time_ours(words: list[str], steps: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as logs:
-        quick = ["validation.windows=8", "validation.figures=false", f"log_dir={logs}", f"max_steps={steps}"]
-        peak = cpc("train", *quick, *words).peak_mb
+        peak = cpc("train", f"log_dir={logs}", f"max_steps={steps}", *words).peak_mb
         times = step_times(newest_run(Path(logs)))
     first, last = sorted(times)[1], max(times)  # the first interval holds the warm-up
     return (times[last] - times[first]).total_seconds() / (last - first), peak

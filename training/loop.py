@@ -121,10 +121,10 @@ class Trainer:
         if not monitor or not left:
             return
         monitor.advance(progress, left)
-        if validate:
-            monitor.validate(progress)
         if ends_epoch:
             monitor.histograms(progress)
+        if validate:
+            monitor.validate(progress)
         # In a streak of skipped steps, keep-N would push the good checkpoints out.
         if stopping or (save and not progress.streak):
             monitor.save(progress, self.state_dict(), ends_epoch)

@@ -101,7 +101,7 @@ class Monitor:
         if problem := diagnose(report.figures, step):
             log.warning(problem)
         if self.best.is_beaten_by(value := report.figures[self.validator.settings.best]):
-            self._keep_best(value, step, serialise_model(learner, step, self.seen), report.figures)
+            self._keep_best(value, step, self._model_file(step), report.figures)
 
         if self.validator.settings.figures and np.isfinite(report.embeddings).all():
             self.tracker.mirror("embeddings", step, report.embeddings, report.speakers)
@@ -137,8 +137,11 @@ class Monitor:
 
     def save(self, progress: Progress, state: dict[str, Any], ends_epoch: int) -> None:
         save_checkpoint(self.tracker.folder, progress.step, state | self._own_state(ends_epoch), self.keep)
-        last = serialise_model(self.stepper.result, progress.step, self.seen)
-        write_atomically(self.tracker.folder / "last.safetensors", last)
+        write_atomically(self.tracker.folder / "last.safetensors", self._model_file(progress.step))
+
+    def _model_file(self, step: int) -> bytes:
+        self.stepper.clear_gradients()  # makes room, so that saving does not raise the peak
+        return serialise_model(self.stepper.result, step, self.seen)
 
     def _own_state(self, ends_epoch: int) -> dict[str, Any]:
         best = self.best.state_dict()
@@ -153,11 +156,11 @@ class Monitor:
 
     def finish(self, progress: Progress, state: dict[str, Any], ends_epoch: int) -> None:
         self.display.close()
+        self.histograms(progress)
         if self.validated != progress.step:
             self.validate(progress)
         if progress.streak == progress.step or not math.isfinite(self.figures["loss.valid"]):
             raise InputError("the run ended with a loss that is not finite. Try a lower learning_rate")
-        self.histograms(progress)
         self.save(progress, state, ends_epoch)
         self.tracker.mirror("model", self.best.path)
         log.info("Best %s: %.4f at step %d", self.validator.settings.best, self.best.value, self.best.step)

@@ -85,11 +85,14 @@ class Stepper:
             get_ema_multi_avg_fn(decay)(list(self.averaged.parameters()), self.weights, step)
         return Outcome(totals, norms)
 
+    def clear_gradients(self) -> None:
+        # A graph writes to fixed addresses. Otherwise, new tensors save a pass over the old.
+        self.optimiser.zero_grad(set_to_none=not self.graphs.enabled)
+
     def _accumulate_within_memory(self, batches: dict[int, Batch]) -> Tensor:
         pieces = 1
         while True:
-            # A graph writes to fixed addresses. Otherwise, new tensors save a pass over the old.
-            self.optimiser.zero_grad(set_to_none=not self.graphs.enabled)
+            self.clear_gradients()
             try:
                 return self._accumulate(batches, pieces)
             except (RuntimeError, MemoryError) as error:
