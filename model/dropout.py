@@ -1,6 +1,7 @@
 """Dropout. On a CPU, drawing a mask costs more than the matrix products around it."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -26,8 +27,22 @@ def dropout(x: Tensor, rate: float) -> Tensor:
     return x * _mask(x, rate, 1 / (1 - rate)) if rate and x.is_cpu else F.dropout(x, rate)
 
 
-def relu_and_drop_(x: Tensor, rate: float) -> Tensor:
-    """ReLU and dropout in place. The caller divides by `1 - rate`, where that is cheaper."""
-    if rate:  # no gradient passes the ReLU where the mask left a zero
-        x.detach().mul_(_mask(x, rate, 1) if x.is_cpu else torch.empty_like(x).bernoulli_(1 - rate))
-    return x.relu_()
+class DroppedReluProduct(torch.autograd.Function):
+    """`dropout(relu(x)) @ weight`, batched, with no second tensor of `x`'s size. It overwrites `x`."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, rate: float) -> Tensor:
+        if rate:
+            x.mul_(_mask(x, rate, 1) if x.is_cpu else torch.empty_like(x).bernoulli_(1 - rate))
+        hidden, weight, ctx.kept = x.relu_(), weight.to(x.dtype), 1 - rate
+        ctx.save_for_backward(hidden, weight)
+        return torch.bmm(hidden, weight).div_(ctx.kept)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
+        hidden, weight = ctx.saved_tensors
+        gradient = gradient / ctx.kept
+        d_x = gradient @ weight.mT
+        # No gradient passes the ReLU where the mask left a zero, so the mask is not needed again.
+        torch.ops.aten.threshold_backward(d_x, hidden, 0, grad_input=d_x)
+        return d_x, hidden.mT @ gradient, None

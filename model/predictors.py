@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .dropout import dropout, relu_and_drop_
+from .dropout import DroppedReluProduct, dropout
 from .errors import InputError
 from .settings import HEADS, LossSettings
 
@@ -79,9 +79,8 @@ class StackedTransformerLayer(nn.Module):
         query, key, value = self.qkv(x).view(-1, time, 3, HEADS, dim // HEADS).permute(2, 0, 3, 1, 4)
         attended = _causal_attention(query, key, value, rate).transpose(1, 2).reshape(x.shape)
         x = self.norm1(x + dropout(self.output(attended), rate))
-        hidden = relu_and_drop_(self.expand(x), rate)
-        fed = torch.bmm(hidden, self.contract.weight) / (1 - rate) + self.contract.bias.to(x.dtype)
-        return self.norm2(x + dropout(fed, rate))
+        fed = DroppedReluProduct.apply(self.expand(x), self.contract.weight, rate)
+        return self.norm2(x + dropout(fed + self.contract.bias.to(fed.dtype), rate))
 
 
 class TransformerPredictor(nn.Module):

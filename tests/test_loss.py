@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
 from model import convolution
-from model.dropout import dropout, relu_and_drop_
+from model.dropout import DroppedReluProduct, dropout
 from model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
 from model.predictors import _causal_attention
 from model.settings import LossSettings
@@ -121,7 +121,11 @@ def test_padding_is_no_target_no_negative_and_in_no_mean(words):
     assert results[0][COUNT, 0] == origins + min(origins, steps - nearest)
 
 
-@pytest.mark.parametrize("drop", [dropout, lambda x, rate: relu_and_drop_(x, rate) / (1 - rate)])
+def dropped_in_a_product(x, rate):
+    return DroppedReluProduct.apply(x[..., None], torch.ones(len(x), 1, 1), rate)[..., 0]
+
+
+@pytest.mark.parametrize("drop", [dropout, dropped_in_a_product])
 def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls(drop):
     ones = torch.ones(4, 100_000, requires_grad=True)
     first, second = (drop(ones.clone(), 0.1) for _ in range(2))

@@ -11,7 +11,7 @@ from model.context import has_native_bf16
 from model.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
 
 
 @dataclass(frozen=True)
@@ -61,5 +61,6 @@ def keep_freed_memory() -> None:
     """glibc returns large blocks to the kernel at once, so every step would fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
+        libc.mallopt(M_MXFAST, 0)  # tiny blocks that are never merged would fence the large ones off
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
