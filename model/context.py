@@ -30,7 +30,7 @@ class Recurrent(nn.Module):
         self.rnn = self.kind(settings.width, self.dim, settings.context_layers, batch_first=True)
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
-        # Autocast gives cuDNN fp16 even when asked for bf16, whose gradients are not scaled for that.
+        # Even under bf16, autocast would run cuDNN in fp16, where unscaled gradients underflow.
         if z.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.half:
             return self.rnn(z, state)
         with torch.autocast(z.device.type, enabled=False):

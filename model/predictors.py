@@ -20,11 +20,8 @@ class LinearPredictor(nn.Module):
         self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
-        return (
-            self.maps(dropout(context, self.rate * self.training))
-            .unflatten(2, (self.steps, -1))
-            .transpose(1, 2)
-        )
+        guesses = self.maps(dropout(context, self.rate * self.training))
+        return guesses.unflatten(2, (self.steps, -1)).transpose(1, 2)
 
 
 class StackedLinear(nn.Module):
