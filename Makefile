@@ -15,7 +15,8 @@ test-slow: .venv/installed-dev
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/cpc_speech  # mypy goes by folder names
+	cd .venv/typed && ../bin/mypy --config-file cpc_speech/pyproject.toml
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

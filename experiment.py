@@ -15,13 +15,13 @@ with warnings.catch_warnings(action="ignore"):  # Sacred still imports pkg_resou
     from sacred import SETTINGS, Experiment
     from sacred.run import Run
 
-from commands import COMMANDS, Job
-from configs.resolve import fields, flatten
-from configs.schema import CommonSettings, Config
-from tracking.console import console
-from tracking.observer import RunFolder
-from tracking.provenance import git_state
-from tracking.records import process_identity
+from cpc_speech.commands import COMMANDS, Job
+from cpc_speech.configs.resolve import fields, flatten
+from cpc_speech.configs.schema import CommonSettings, Config
+from cpc_speech.tracking.console import console
+from cpc_speech.tracking.observer import RunFolder
+from cpc_speech.tracking.provenance import git_state
+from cpc_speech.tracking.records import process_identity
 
 log = logging.getLogger("cpc")
 
@@ -55,9 +55,9 @@ def print_config(config: Config) -> None:
 
 def run_tracked(command: str, job: Job, name: str, comment: str | None) -> None:
     """Open a run folder and its mirrors, and do the job in it."""
-    from tracking.comet import Comet
-    from tracking.tensorboard import TensorBoard
-    from tracking.tracker import Mirror, Tracker
+    from cpc_speech.tracking.comet import Comet
+    from cpc_speech.tracking.tensorboard import TensorBoard
+    from cpc_speech.tracking.tracker import Mirror, Tracker
 
     config = job.config
     keys = {*CommonSettings.model_fields, *COMMANDS[command].settings.model_fields}
@@ -78,7 +78,7 @@ def run_tracked(command: str, job: Job, name: str, comment: str | None) -> None:
         log.info("Run %s in %s", _run._id, folder)
         # Taken out of the environment, which other trackers and child processes can see.
         if url := os.environ.pop("CPC_MONGO_URL", None):
-            from tracking.mongo import MongoMirror
+            from cpc_speech.tracking.mongo import MongoMirror
 
             after_sacred.callback(MongoMirror(url, folder).close)
         settings = flatten(config.model_dump(include=keys))

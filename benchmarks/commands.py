@@ -14,9 +14,9 @@ import soundfile
 import soxr
 
 from benchmarks.common import cpc, measure, newest_run, recipe_words, step_times
-from configs.schema import DataSettings
-from data.corpus import load_corpus
-from model.audio import read_audio
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.corpus import load_corpus
+from cpc_speech.model.audio import read_audio
 
 RECIPES = ("default", "paper", "modified")
 
@@ -45,7 +45,7 @@ def make_variants(corpus: str, folder: Path) -> None:
 def streaming_speed(model_file: str) -> None:
     import torch
 
-    from model import load_model
+    from cpc_speech.model import load_model
 
     torch.set_num_threads(1)
     stream, chunks = load_model(model_file).stream(), np.random.default_rng(0).normal(0, 0.1, (300, 1600))

@@ -14,8 +14,8 @@ import psutil
 import soundfile
 
 from benchmarks.common import measure
-from configs.schema import DataSettings
-from data.corpus import load_corpus
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.corpus import load_corpus
 
 LINKS_PER_FILE = 1000
 
@@ -47,8 +47,8 @@ def loaded_in_new_process(manifest: Path | None) -> tuple[float, float]:
 
 
 def batches_of(table, workers: int, cache: Path | None = None):
-    from data.loader import WindowReader, load_batches
-    from data.plan import BatchPlan, WindowShape
+    from cpc_speech.data.loader import WindowReader, load_batches
+    from cpc_speech.data.plan import BatchPlan, WindowShape
 
     shape = WindowShape(20480, 320, 960, 2240)
     plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 64), 1, 0)

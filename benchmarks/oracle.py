@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.plain import PlainCPC
-from configs.schema import Config
-from model import infonce
-from model.cpc import Learner
-from model.predictors import LinearPredictor
-from training.hardware import Hardware
+from cpc_speech.configs.schema import Config
+from cpc_speech.model import infonce
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.predictors import LinearPredictor
+from cpc_speech.training.hardware import Hardware
 
 
 def _as_plain(learner: Learner, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchaudio.transforms import MelSpectrogram
 
-from configs.resolve import check, read_words
-from model.settings import LossSettings, ModelSettings
+from cpc_speech.configs.resolve import check, read_words
+from cpc_speech.model.settings import LossSettings, ModelSettings
 
 
 class PlainStream(nn.Module):

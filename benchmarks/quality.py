@@ -13,9 +13,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common import cpc, newest_run, read_json, step_times
-from configs.resolve import RECIPES, check, read_words
-from configs.schema import DataSettings
-from data.corpus import load_corpus
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.configs.resolve import RECIPES, check, read_words
+from cpc_speech.data.corpus import load_corpus
 
 PROBES = {"speaker": "speaker", "speaker_recording": "speaker, held-out recordings", "phone": "phone"}
 BASELINES = ("untrained", "logmel", "mfcc")

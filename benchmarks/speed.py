@@ -20,8 +20,8 @@ TOLERANCES = {"fp32": (1e-3, 5e-2), "bf16": (1e-2, 0.25), "fp16": (2e-3, 0.1)}
 
 def check_against_oracle(recipes: list[str], device: str, precisions: list[str]) -> None:
     from benchmarks.oracle import errors
-    from configs.resolve import check, read_words
-    from training.hardware import choose_hardware
+    from cpc_speech.configs.resolve import check, read_words
+    from cpc_speech.training.hardware import choose_hardware
 
     for recipe, precision in itertools.product(recipes, precisions):
         hardware = choose_hardware(device, precision)

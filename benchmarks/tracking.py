@@ -8,16 +8,16 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import cpc, read_json, step_times
-from configs.schema import Config, Limits
-from data.augment import Augmenter
-from model.cpc import Learner
-from tracking.observer import RunFolder
-from tracking.tensorboard import TensorBoard
-from tracking.tracker import Tracker
-from training.hardware import choose_hardware
-from training.monitor import Monitor
-from training.schedule import Budget, Progress
-from training.stepper import Stepper
+from cpc_speech.configs.schema import Config, Limits
+from cpc_speech.data.augment import Augmenter
+from cpc_speech.model.cpc import Learner
+from cpc_speech.tracking.observer import RunFolder
+from cpc_speech.tracking.tensorboard import TensorBoard
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.training.hardware import choose_hardware
+from cpc_speech.training.monitor import Monitor
+from cpc_speech.training.schedule import Budget, Progress
+from cpc_speech.training.stepper import Stepper
 
 STEPS, LOG_EVERY, HEARTBEAT_SECONDS, RUNS = 1000, 20, 10, 1000
 

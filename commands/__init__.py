@@ -8,11 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from configs.schema import Config, TrainingSettings, UsageSettings
-from model.settings import Settings
+from cpc_speech.configs.schema import Config, TrainingSettings, UsageSettings
+from cpc_speech.model.settings import Settings
 
 if TYPE_CHECKING:
-    from tracking.tracker import Tracker
+    from cpc_speech.tracking.tracker import Tracker
 
 
 class Command(NamedTuple):

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from commands import Job
-from commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
-from configs.schema import Config
-from model.errors import InputError
-from tracking.records import RunRecord
-from tracking.tracker import Tracker
-from validation.abx import abx_errors, make_cells, make_items, read_items
-from validation.baselines import baselines
+from cpc_speech.commands import Job
+from cpc_speech.commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
+from cpc_speech.tracking.records import RunRecord
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.validation.abx import abx_errors, make_cells, make_items, read_items
+from cpc_speech.validation.baselines import baselines
 
 log = logging.getLogger("cpc")
 

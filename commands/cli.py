@@ -8,14 +8,14 @@ import signal
 from pathlib import Path
 from typing import NoReturn
 
-from commands import COMMANDS
-from configs.resolve import RECIPES, check, check_resumed, fields, flatten, nearest, read_words
-from configs.schema import Config
-from model.errors import InputError
-from tracking.console import open_console
-from tracking.records import RunRecord, find_parent, locate
-from training.launch import own_place
-from training.signals import Stopped, stop_at_once
+from cpc_speech.commands import COMMANDS
+from cpc_speech.configs.resolve import RECIPES, check, check_resumed, fields, flatten, nearest, read_words
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
+from cpc_speech.tracking.console import open_console
+from cpc_speech.tracking.records import RunRecord, find_parent, locate
+from cpc_speech.training.launch import own_place
+from cpc_speech.training.signals import Stopped, stop_at_once
 
 log = logging.getLogger("cpc")
 
@@ -85,17 +85,19 @@ def _dispatch(argv: list[str], rank: int) -> None:
     command, words, options = _parse(argv)
     config, parent = _configure(command, words, rank == 0)
     if command == "print_config":
-        return importlib.import_module("experiment").print_config(config)
+        return importlib.import_module("cpc_speech.experiment").print_config(config)
     if not COMMANDS[command].tracked:
-        return importlib.import_module(f"commands.{command}").run(config)
+        return importlib.import_module(f"cpc_speech.commands.{command}").run(config)
 
     if config.comet:
-        importlib.import_module("tracking.comet").require_comet()
+        importlib.import_module("cpc_speech.tracking.comet").require_comet()
     if Path(config.log_dir).is_file():
         raise InputError(f"log_dir {config.log_dir} is a file, not a folder")
-    job = importlib.import_module(f"commands.{command}").prepare(config, parent)
+    job = importlib.import_module(f"cpc_speech.commands.{command}").prepare(config, parent)
     if rank == 0:
-        importlib.import_module("experiment").run_tracked(command, job, options.name, options.comment)
+        importlib.import_module("cpc_speech.experiment").run_tracked(
+            command, job, options.name, options.comment
+        )
     elif command == "train":
         job.work(None)
 

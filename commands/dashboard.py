@@ -8,8 +8,8 @@ from pathlib import Path
 
 from tensorboard.program import TensorBoard, TensorBoardServerException
 
-from configs.schema import Config
-from model.errors import InputError
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
 
 log = logging.getLogger("cpc")
 

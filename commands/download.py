@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from configs.schema import Config
-from data.download import download_librispeech
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.download import download_librispeech
 
 log = logging.getLogger("cpc")
 

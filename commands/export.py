@@ -3,11 +3,11 @@
 import logging
 from importlib.util import find_spec
 
-from commands.shared import open_model, output_path
-from configs.schema import Config
-from data.files import write_atomically
-from model.errors import InputError
-from model.export import to_onnx
+from cpc_speech.commands.shared import open_model, output_path
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.files import write_atomically
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.export import to_onnx
 
 log = logging.getLogger("cpc")
 

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from commands.shared import describe_model, open_corpus, open_model, output_path, write_summary
-from configs.schema import Config
-from data.files import atomic
-from model.errors import InputError
-from model.settings import FRAME
-from model.storage import ModelFile
-from training.launch import own_place
-from validation.features import map_features
+from cpc_speech.commands.shared import describe_model, open_corpus, open_model, output_path, write_summary
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.files import atomic
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import FRAME
+from cpc_speech.model.storage import ModelFile
+from cpc_speech.training.launch import own_place
+from cpc_speech.validation.features import map_features
 
 log = logging.getLogger("cpc")
 

@@ -4,12 +4,12 @@ import logging
 
 import numpy as np
 
-from configs.schema import Config
-from data.corpus import read_corpus
-from data.decoded import decode_all
-from model.audio import AudioError
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.corpus import read_corpus
+from cpc_speech.data.decoded import decode_all
+from cpc_speech.model.audio import AudioError
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 

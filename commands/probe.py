@@ -7,22 +7,21 @@ from typing import Any
 import numpy as np
 from tabulate import tabulate
 
-from commands import Job
-from commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
-from configs.schema import Config
-from data.corpus import Corpus
-from model.audio import read_audio
-from model.errors import InputError
-from model.features import Extractor
-from model.settings import SAMPLE_RATE, Layer
-from tracking.records import RunRecord
-from tracking.tracker import Tracker
-from validation.baselines import LogMelFeatures, baselines
-from validation.decoder import Decoder, reconstruction_errors, to_audio
-from validation.features import sampled_frames
-from validation.figures import confusion_figure, panels_figure, tsne_figure
-from validation.probes import ONE_IN, Features, compute_features, plan_tasks
-from validation.verification import make_trials, read_trials
+from cpc_speech.commands import Job
+from cpc_speech.commands.shared import describe_model, open_corpus, open_model, open_phones, write_summary
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.settings import SAMPLE_RATE, Layer
+from cpc_speech.tracking.records import RunRecord
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.validation.baselines import LogMelFeatures, baselines
+from cpc_speech.validation.decoder import Decoder, reconstruction_errors, to_audio
+from cpc_speech.validation.features import sampled_frames
+from cpc_speech.validation.figures import confusion_figure, panels_figure, tsne_figure
+from cpc_speech.validation.probes import ONE_IN, Features, compute_features, plan_tasks
+from cpc_speech.validation.verification import make_trials, read_trials
 
 log = logging.getLogger("cpc")
 
@@ -149,8 +148,7 @@ def _decode(
         raise InputError("probe.decoder_steps needs at least two utterances")
     decoder = Decoder(features.frames[fit], targets[fit], steps)
     for number, row in enumerate(np.unique(utterance[test])[:CLIPS]):
-        start = int(table.start[row])
-        audio = read_audio(table.file[row], start, min(start + CLIP_SAMPLES, int(table.end[row])))
+        audio = table.read(row, 0, CLIP_SAMPLES)
         rebuilt = decoder(model.features(audio, layer=layer))
         panels = {"original": mel.features(audio).T, "rebuilt from the features": rebuilt.T}
         tracker.figure(0, f"Decoder/{number}", panels_figure(panels, len(audio) / SAMPLE_RATE))

@@ -10,10 +10,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from configs.resolve import flatten, nearest
-from configs.schema import Config
-from model.errors import InputError
-from tracking.records import RunRecord, list_runs
+from cpc_speech.configs.resolve import flatten, nearest
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
+from cpc_speech.tracking.records import RunRecord, list_runs
 
 log = logging.getLogger("cpc")
 

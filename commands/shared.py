@@ -5,16 +5,16 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from configs.schema import Config
-from data.corpus import Corpus, load_corpus
-from data.demo import demo_corpus
-from data.files import write_atomically
-from data.phones import Alignments, read_alignments
-from model.errors import InputError
-from model.storage import ModelFile, read_model_file
-from tracking.records import locate
-from training.hardware import choose_hardware
-from training.launch import own_place
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.corpus import Corpus, load_corpus
+from cpc_speech.data.demo import demo_corpus
+from cpc_speech.data.files import write_atomically
+from cpc_speech.data.phones import Alignments, read_alignments
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.storage import ModelFile, read_model_file
+from cpc_speech.tracking.records import locate
+from cpc_speech.training.hardware import choose_hardware
+from cpc_speech.training.launch import own_place
 
 log = logging.getLogger("cpc")
 

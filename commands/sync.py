@@ -6,10 +6,10 @@ from pathlib import Path
 
 from pymongo.errors import PyMongoError
 
-from configs.schema import Config
-from model.errors import InputError
-from tracking.mongo import connect, copy_run, explain
-from tracking.records import list_runs
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
+from cpc_speech.tracking.mongo import connect, copy_run, explain
+from cpc_speech.tracking.records import list_runs
 
 log = logging.getLogger("cpc")
 

@@ -5,32 +5,32 @@ import secrets
 
 import numpy as np
 
-from commands import Job
-from configs.schema import Config, Intervals, Limits
-from data.augment import Augmenter, read_noise
-from data.corpus import BadFiles, load_corpus
-from data.files import write_atomically
-from data.loader import WindowReader
-from data.plan import BatchPlan, WindowShape
-from data.sample import sample_windows
-from data.split import Split, split_corpus
-from model.cpc import Learner
-from model.errors import InputError
-from model.storage import read_model_file
-from tracking.records import RunRecord, locate
-from tracking.tracker import Tracker
-from training.checkpoints import Checkpoint, load_checkpoint
-from training.hardware import Hardware, choose_hardware
-from training.loop import Trainer
-from training.memory import find_batch_sizes
-from training.meter import Meter
-from training.monitor import Monitor
-from training.ranks import Ranks
-from training.schedule import Budget
-from training.setup import start_from, window_shape, windows_together, worker_count
-from training.signals import Stopped, StopRequest
-from training.stepper import Stepper
-from validation.held_out import Validator
+from cpc_speech.commands import Job
+from cpc_speech.configs.schema import Config, Intervals, Limits
+from cpc_speech.data.augment import Augmenter, read_noise
+from cpc_speech.data.corpus import BadFiles, load_corpus
+from cpc_speech.data.files import write_atomically
+from cpc_speech.data.loader import WindowReader
+from cpc_speech.data.plan import BatchPlan, WindowShape
+from cpc_speech.data.sample import sample_windows
+from cpc_speech.data.split import Split, split_corpus
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.storage import read_model_file
+from cpc_speech.tracking.records import RunRecord, locate
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.training.checkpoints import Checkpoint, load_checkpoint
+from cpc_speech.training.hardware import Hardware, choose_hardware
+from cpc_speech.training.loop import Trainer
+from cpc_speech.training.memory import find_batch_sizes
+from cpc_speech.training.meter import Meter
+from cpc_speech.training.monitor import Monitor
+from cpc_speech.training.ranks import Ranks
+from cpc_speech.training.schedule import Budget
+from cpc_speech.training.setup import start_from, window_shape, windows_together, worker_count
+from cpc_speech.training.signals import Stopped, StopRequest
+from cpc_speech.training.stepper import Stepper
+from cpc_speech.validation.held_out import Validator
 
 log = logging.getLogger("cpc")
 
@@ -48,7 +48,7 @@ def prepare(config: Config, parent: RunRecord | None) -> Job:
     shape = window_shape(config.data.window, config.model, config.loss)
     with ranks.one_per_node_first():
         split, bad_files = _read_data(config, shape)
-        reader = WindowReader(split.train, config.data.cache if config.data.decode_once else None)
+        reader = WindowReader(split.train, config.data)
     fingerprints = _fingerprints(split, checkpoint, ranks)
 
     hardware.seed(seed)

@@ -4,11 +4,18 @@ import logging
 
 import numpy as np
 
-from commands.shared import describe_model, open_corpus, open_model, open_phones, output_path, write_summary
-from configs.schema import Config
-from data.files import atomic
-from data.phones import UNLABELLED
-from validation.units import Quantiser, phone_agreement
+from cpc_speech.commands.shared import (
+    describe_model,
+    open_corpus,
+    open_model,
+    open_phones,
+    output_path,
+    write_summary,
+)
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.files import atomic
+from cpc_speech.data.phones import UNLABELLED
+from cpc_speech.validation.units import Quantiser, phone_agreement
 
 log = logging.getLogger("cpc")
 

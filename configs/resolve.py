@@ -15,9 +15,9 @@ import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
-from configs.schema import Config
-from model.errors import InputError
-from model.settings import Settings
+from cpc_speech.configs.schema import Config
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import Settings
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 # These define the task, the order of the data, or what "best" means.

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from configs.schema import AugmentSettings
-from data.corpus import Corpus
-from model.audio import AudioError, read_audio
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
+from cpc_speech.configs.schema import AugmentSettings
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.model.audio import AudioError
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 NOISE_CLIPS, NOISE_CLIP_SAMPLES = 200, 5 * SAMPLE_RATE
 FFT, HOP = 512, 128
@@ -106,9 +106,9 @@ def read_noise(corpus: Corpus, seed: int) -> Tensor:
     table, random, clips = corpus.table, np.random.default_rng(seed), []
     for row in random.choice(len(table), NOISE_CLIPS, p=table.length / table.length.sum()):
         samples = min(NOISE_CLIP_SAMPLES, int(table.end[row] - table.start[row]))
-        start = int(random.integers(table.start[row], table.end[row] - samples + 1))
+        offset = int(random.integers(table.end[row] - table.start[row] - samples + 1))
         try:
-            clip = torch.from_numpy(read_audio(table.file[row], start, start + samples))[None]
+            clip = torch.from_numpy(table.read(row, offset, samples))[None]
             clips.append((clip / _rms(clip))[0])
         except AudioError as error:
             corpus.bad_files.add({table.file[row]: error.reason})

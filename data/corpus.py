@@ -12,16 +12,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import DTypeLike
 
-from configs.schema import DataSettings
-from data.demo import demo_corpus
-from data.entry import Entry, is_audio, stem
-from data.folders import labels_from_path, read_folder
-from data.kaldi import read_kaldi
-from data.manifests import locate, read_manifest
-from data.scan import scan
-from data.table import TEXT, Table, hash_texts
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.demo import demo_corpus
+from cpc_speech.data.entry import Entry, is_audio, stem
+from cpc_speech.data.folders import labels_from_path, read_folder
+from cpc_speech.data.kaldi import read_kaldi
+from cpc_speech.data.manifests import locate, read_manifest
+from cpc_speech.data.scan import scan
+from cpc_speech.data.table import TEXT, Table, hash_texts
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 

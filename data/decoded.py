@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from data.files import atomic
-from data.table import Table
-from model.audio import AudioError, read_audio
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
+from cpc_speech.data.files import atomic
+from cpc_speech.data.table import Table
+from cpc_speech.model.audio import AudioError, read_audio
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 
-from data.entry import AUDIO_SUFFIXES, Entry, is_audio, parse_time
-from data.files import read_lines
-from model.errors import InputError
+from cpc_speech.data.entry import AUDIO_SUFFIXES, Entry, is_audio, parse_time
+from cpc_speech.data.files import read_lines
+from cpc_speech.model.errors import InputError
 
 DELIMITERS = "\t|;,"
 # What each column may be called, best name first, ignoring case, spaces and underscores.

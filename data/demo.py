@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from model.settings import FRAME, SAMPLE_RATE
+from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 
 SPEAKERS, RECORDINGS, UTTERANCES, WORDS = 12, 3, 4, 9
 VOCABULARY, TIMBRE_TAPS = 24, 16

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pooch
 
-from model.errors import InputError
+from cpc_speech.model.errors import InputError
 
 SHA256 = {
     "dev-clean": "76f87d090650617fca0cac8f88b9416e0ebf80350acb97b343a85fa903728ab3",

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from model.errors import InputError
+from cpc_speech.model.errors import InputError
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".wv1")
 

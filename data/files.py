@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from model.errors import InputError
+from cpc_speech.model.errors import InputError
 
 
 def read_lines(path: Path) -> Iterator[str]:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
-from data.entry import Entry, is_audio, stem
-from model.errors import InputError
+from cpc_speech.data.entry import Entry, is_audio, stem
+from cpc_speech.model.errors import InputError
 
 # Each layout captures the speaker, then the recording if the path names one.
 NAMED_LAYOUTS = (

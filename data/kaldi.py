@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from data.entry import Entry, parse_time
-from data.files import read_fields
-from model.errors import InputError
+from cpc_speech.data.entry import Entry, parse_time
+from cpc_speech.data.files import read_fields
+from cpc_speech.model.errors import InputError
 
 PLAIN_DECODER = re.compile(
     r"""(?:\S*/)?(?:flac(?:\s+(?:-[cds]+|--(?:stdout|decode|silent)))+|sph2pipe(?:\s+-f\s+(?:wav|rif)|\s+-p)+)

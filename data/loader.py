@@ -2,17 +2,17 @@
 
 import signal
 from collections.abc import Generator, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from data.decoded import DecodedAudio
-from data.plan import Windows
-from data.table import Table
-from model.audio import AudioError, read_audio
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.decoded import DecodedAudio
+from cpc_speech.data.plan import Windows
+from cpc_speech.data.table import Table
+from cpc_speech.model.audio import AudioError, read_audio
 
 
 class Batch(NamedTuple):
@@ -23,9 +23,9 @@ class Batch(NamedTuple):
 
 
 class WindowReader(Dataset[Batch]):
-    def __init__(self, table: Table, decoded_cache: Path | None = None) -> None:
+    def __init__(self, table: Table, settings: DataSettings | None = None) -> None:
         self.file, self.start, self.length = table.file, table.start, table.length
-        self.decoded = DecodedAudio(table, decoded_cache) if decoded_cache else None
+        self.decoded = DecodedAudio(table, settings.cache) if settings and settings.decode_once else None
 
     def __getitem__(self, windows: Windows) -> Batch:
         audio = np.zeros((len(windows.rows), windows.samples), np.float32)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
 from pathlib import Path
 
-from data.delimited import (
+from cpc_speech.data.delimited import (
     DELIMITERS,
     NAMES_AUDIO,
     entry_from,
@@ -16,10 +16,10 @@ from data.delimited import (
     read_table,
     split_row,
 )
-from data.entry import Entry, is_audio, stem
-from data.files import read_fields, read_lines
-from data.folders import find_audio
-from model.errors import InputError
+from cpc_speech.data.entry import Entry, is_audio, stem
+from cpc_speech.data.files import read_fields, read_lines
+from cpc_speech.data.folders import find_audio
+from cpc_speech.model.errors import InputError
 
 LINES_TO_RECOGNISE = 30
 FILES_TO_LOCATE = 100

@@ -10,11 +10,11 @@ import numpy as np
 from praatio import textgrid
 from praatio.utilities.errors import PraatioException
 
-from data.entry import parse_time
-from data.files import read_fields
-from data.table import Table
-from model.errors import InputError
-from model.settings import FRAME, FRAMES_PER_SECOND
+from cpc_speech.data.entry import parse_time
+from cpc_speech.data.files import read_fields
+from cpc_speech.data.table import Table
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND
 
 UNLABELLED = -1
 SLACK = 25  # frames by which an alignment may run past its audio

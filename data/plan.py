@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from data.table import Table, number_texts
+from cpc_speech.data.table import Table, number_texts
 
 BUCKETS = 4
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data.loader import WindowReader
-from data.plan import BatchPlan, WindowShape
-from data.table import Table
-from model.errors import InputError
+from cpc_speech.data.loader import WindowReader
+from cpc_speech.data.plan import BatchPlan, WindowShape
+from cpc_speech.data.table import Table
+from cpc_speech.model.errors import InputError
 
 BATCH = 8
 FRAMES_PER_WINDOW = 16

@@ -14,9 +14,9 @@ import numpy as np
 import soundfile
 from tqdm import tqdm
 
-from data.entry import stem
-from data.files import atomic
-from data.table import hash_texts
+from cpc_speech.data.entry import stem
+from cpc_speech.data.files import atomic
+from cpc_speech.data.table import hash_texts
 
 log = logging.getLogger("cpc")
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from data.plan import WindowShape
-from data.table import Table, number_texts
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
+from cpc_speech.data.plan import WindowShape
+from cpc_speech.data.table import Table, number_texts
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 

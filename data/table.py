@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from model.settings import SAMPLE_RATE
+from cpc_speech.model.audio import read_audio
+from cpc_speech.model.settings import SAMPLE_RATE
 
 TEXT = np.dtypes.StringDType()
 
@@ -71,6 +72,11 @@ class Table:
     @property
     def speakers(self) -> list[str]:
         return sorted(set(self.speaker) - {""})
+
+    def read(self, row: int, offset: int = 0, samples: int | None = None) -> np.ndarray:
+        """An utterance's audio from `offset` on, at most `samples` of it. A bad file raises `AudioError`."""
+        start, end = int(self.start[row]) + offset, int(self.end[row])
+        return read_audio(self.file[row], start, end if samples is None else min(end, start + samples))
 
     def keys(self) -> np.ndarray:
         """Identify each utterance wherever the corpus lies and however it is listed."""

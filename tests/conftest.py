@@ -4,11 +4,11 @@ import signal
 import pytest
 import torch
 
-from commands.cli import run_command_line
-from configs.schema import DataSettings
-from data.demo import demo_corpus
+from cpc_speech.commands.cli import run_command_line
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.demo import demo_corpus
+from cpc_speech.training.signals import SIGNALS
 from tests.helpers import TINY, Result
-from training.signals import SIGNALS
 
 
 @pytest.fixture(scope="session", autouse=True)

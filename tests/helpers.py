@@ -14,10 +14,10 @@ import soundfile
 import torch
 from safetensors.torch import load_file
 
-from configs.resolve import check, read_words
-from configs.schema import DataSettings
-from data.corpus import load_corpus
-from model.cpc import Learner
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.configs.resolve import check, read_words
+from cpc_speech.data.corpus import load_corpus
+from cpc_speech.model.cpc import Learner
 
 ROOT = Path(__file__).resolve().parents[1]
 SPEECH = ROOT.parent / "shared" / "speech"

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from model import load_model
+from cpc_speech.model import load_model
+from cpc_speech.validation.dtw import dtw_distances
 from tests.helpers import read, write_corpus
-from validation.dtw import dtw_distances
 
 
 def slow_dtw(x, y):

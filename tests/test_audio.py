@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from data import scan
-from model.audio import read_audio
+from cpc_speech.data import scan
+from cpc_speech.model.audio import read_audio
 from tests.helpers import curve, read, same, table_of, weights, write_audio, write_corpus
 
 FORMATS = {

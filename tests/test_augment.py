@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from configs.schema import AugmentSettings
-from data import augment
+from cpc_speech.configs.schema import AugmentSettings
+from cpc_speech.data import augment
 from tests.helpers import same, weights, write_audio
 
 

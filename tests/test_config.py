@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from commands import COMMANDS
-from configs.resolve import check, fields, read_words
+from cpc_speech.commands import COMMANDS
+from cpc_speech.configs.resolve import check, fields, read_words
 from tests.helpers import ROOT, read
 
 

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 from sklearn.metrics import homogeneity_score
 
-from model import load_model
+from cpc_speech.model import load_model
+from cpc_speech.validation import features
+from cpc_speech.validation.units import phone_agreement
 from tests.helpers import write_audio, write_corpus
-from validation import features
-from validation.units import phone_agreement
 
 
 @pytest.mark.parametrize("layer", ["context", "encoder"])

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from configs.schema import OptimSettings
-from data.augment import Augmenter
-from data.loader import Batch
-from model import load_model
-from model.cpc import Learner
+from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.data.augment import Augmenter
+from cpc_speech.data.loader import Batch
+from cpc_speech.model import load_model
+from cpc_speech.model.cpc import Learner
+from cpc_speech.training.hardware import choose_hardware
+from cpc_speech.training.stepper import Stepper
 from tests.helpers import VARIANTS, config_of, curve, read, weights, write_audio
-from training.hardware import choose_hardware
-from training.stepper import Stepper
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -5,13 +5,13 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from model import convolution
-from model.dropout import DroppedReluProduct, dropout
-from model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
-from model.predictors import _causal_attention
-from model.settings import LossSettings
+from cpc_speech.model import convolution
+from cpc_speech.model.dropout import DroppedReluProduct, dropout
+from cpc_speech.model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
+from cpc_speech.model.predictors import _causal_attention
+from cpc_speech.model.settings import LossSettings
+from cpc_speech.training.hardware import Hardware
 from tests.helpers import VARIANTS, config_of, learner_of
-from training.hardware import Hardware
 
 CPU = torch.device("cpu")
 

@@ -7,12 +7,12 @@ import pytest
 import soundfile
 import torch
 
-from model import features, load_model
-from model.context import SpanAttentionLayer
-from model.errors import InputError
-from model.export import to_onnx
+from cpc_speech.model import features, load_model
+from cpc_speech.model.context import SpanAttentionLayer
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.export import to_onnx
+from cpc_speech.validation.baselines import baselines
 from tests.helpers import ROOT, VARIANTS, config_of, learner_of
-from validation.baselines import baselines
 
 every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
 

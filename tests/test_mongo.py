@@ -10,8 +10,8 @@ import pymongo
 import pytest
 from incense import ExperimentLoader
 
+from cpc_speech.tracking.mongo import MAX_OUTPUT_BYTES
 from tests.helpers import TINY, curve, finished, free_port, launched, read, wait_for
-from tracking.mongo import MAX_OUTPUT_BYTES
 
 
 class Server:

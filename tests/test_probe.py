@@ -9,9 +9,9 @@ from praatio import textgrid
 from sklearn.metrics import roc_curve
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from data.phones import read_alignments
+from cpc_speech.data.phones import read_alignments
+from cpc_speech.validation.verification import equal_error_rate
 from tests.helpers import SPEECH, curve, needs_speech, read, table_of, write_audio, write_corpus
-from validation.verification import equal_error_rate
 
 QUICK = ["probe.max_frames=6000"]
 

@@ -15,7 +15,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from model import load_model
+from cpc_speech.model import load_model
+from cpc_speech.training import checkpoints
+from cpc_speech.training.stepper import Stepper
 from tests.helpers import (
     ROOT,
     TINY,
@@ -30,8 +32,6 @@ from tests.helpers import (
     write_audio,
     write_corpus,
 )
-from training import checkpoints
-from training.stepper import Stepper
 
 FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 EVERYTHING = [

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from model.errors import InputError
+from cpc_speech.model.errors import InputError
 from tests.helpers import SPEECH, needs_speech, table_of, write_audio
 
 NAMES = ["007-1-0000", "007-2-0000", "7-3-0000", "7-3-0001"]

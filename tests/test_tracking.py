@@ -17,9 +17,9 @@ import psutil
 from incense.experiment_loader import FileSystemExperimentLoader
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cpc_speech.tracking.curves import MAX_POINTS, Curves
+from cpc_speech.tracking.tensorboard import TensorBoard
 from tests.helpers import ROOT, TINY, curve, finished, launched, read
-from tracking.curves import MAX_POINTS, Curves
-from tracking.tensorboard import TensorBoard
 
 
 def test_tensorboard_has_what_shows_a_runs_health(trained):

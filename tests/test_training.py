@@ -7,11 +7,17 @@ import pytest
 import soundfile
 import torch
 
-from configs.schema import OptimSettings
-from data.augment import Augmenter
-from data.loader import Batch
-from model.cpc import Learner
-from model.storage import read_model_file
+from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.data.augment import Augmenter
+from cpc_speech.data.loader import Batch
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.storage import read_model_file
+from cpc_speech.training import hardware
+from cpc_speech.training.best import Best
+from cpc_speech.training.hardware import Hardware
+from cpc_speech.training.memory import largest_that_fits
+from cpc_speech.training.schedule import learning_rate
+from cpc_speech.training.stepper import Stepper
 from tests.helpers import (
     SPEECH,
     VARIANTS,
@@ -25,12 +31,6 @@ from tests.helpers import (
     weights,
     write_corpus,
 )
-from training import hardware
-from training.best import Best
-from training.hardware import Hardware
-from training.memory import largest_that_fits
-from training.schedule import learning_rate
-from training.stepper import Stepper
 
 
 def test_the_demo_learns_and_leaves_its_records(trained):

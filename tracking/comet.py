@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from model.errors import InputError
-from model.settings import SAMPLE_RATE
-from tracking.tracker import Mirror
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
+from cpc_speech.tracking.tracker import Mirror
 
 log = logging.getLogger("cpc")
 

@@ -15,7 +15,7 @@ from pymongo import MongoClient
 from pymongo.database import Database
 from pymongo.errors import ConnectionFailure, DuplicateKeyError, OperationFailure
 
-from tracking.records import RunRecord
+from cpc_speech.tracking.records import RunRecord
 
 log = logging.getLogger("cpc")
 

@@ -9,8 +9,8 @@ from typing import Any
 from sacred.observers import FileStorageObserver
 from sacred.serializer import flatten
 
-from data.files import write_atomically
-from tracking.curves import Curves
+from cpc_speech.data.files import write_atomically
+from cpc_speech.tracking.curves import Curves
 
 log = logging.getLogger("cpc")
 

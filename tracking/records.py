@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from model.errors import InputError
+from cpc_speech.model.errors import InputError
 
 SILENCE_MEANS_DEAD = timedelta(minutes=2)  # a live run's heart beats every 10 s
 

@@ -9,8 +9,8 @@ import numpy as np
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from model.settings import SAMPLE_RATE
-from tracking.tracker import Mirror
+from cpc_speech.model.settings import SAMPLE_RATE
+from cpc_speech.tracking.tracker import Mirror
 
 HPARAMS_METRICS = ("loss.valid", "accuracy.valid", "speaker.accuracy")
 CHARTS = {

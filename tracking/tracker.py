@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from data.files import write_atomically
-from tracking.curves import Curves
+from cpc_speech.data.files import write_atomically
+from cpc_speech.tracking.curves import Curves
 
 log = logging.getLogger("cpc")
 

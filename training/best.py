@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from data.files import write_atomically
+from cpc_speech.data.files import write_atomically
 
 
 @dataclass

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from data.files import atomic
-from model.errors import InputError
-from model.storage import FORMAT_VERSION, check_version
+from cpc_speech.data.files import atomic
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.storage import FORMAT_VERSION, check_version
 
 log = logging.getLogger("cpc")
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from model.context import has_native_bf16
-from model.errors import InputError
+from cpc_speech.model.context import has_native_bf16
+from cpc_speech.model.errors import InputError
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from configs.schema import Intervals
-from data.loader import Batch, WindowReader, load_batches
-from data.plan import BatchPlan
-from training.checkpoints import Checkpoint
-from training.meter import Meter
-from training.monitor import Monitor
-from training.ranks import Ranks
-from training.schedule import Budget, Progress, learning_rate
-from training.signals import Stopped, StopRequest
-from training.stepper import Stepper
+from cpc_speech.configs.schema import Intervals
+from cpc_speech.data.loader import Batch, WindowReader, load_batches
+from cpc_speech.data.plan import BatchPlan
+from cpc_speech.training.checkpoints import Checkpoint
+from cpc_speech.training.meter import Meter
+from cpc_speech.training.monitor import Monitor
+from cpc_speech.training.ranks import Ranks
+from cpc_speech.training.schedule import Budget, Progress, learning_rate
+from cpc_speech.training.signals import Stopped, StopRequest
+from cpc_speech.training.stepper import Stepper
 
 
 @dataclass

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 import torch
 
-from configs.schema import OptimSettings
-from data.augment import Augmenter
-from data.loader import Batch
-from model.cpc import Learner
-from model.errors import InputError
-from training.hardware import Hardware
-from training.ranks import Ranks
-from training.stepper import Stepper, is_out_of_memory
+from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.data.augment import Augmenter
+from cpc_speech.data.loader import Batch
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.training.hardware import Hardware
+from cpc_speech.training.ranks import Ranks
+from cpc_speech.training.stepper import Stepper, is_out_of_memory
 
 HEADROOM = 0.8  # for validation, communication and fragmentation
 LARGEST = 4096

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from data.corpus import BadFiles
-from data.loader import Batch
-from model.cpc import Learner
-from model.errors import InputError
-from model.infonce import LOSS
-from training.ranks import Ranks
-from training.schedule import Progress
-from training.stepper import Outcome
+from cpc_speech.data.corpus import BadFiles
+from cpc_speech.data.loader import Batch
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.infonce import LOSS
+from cpc_speech.training.ranks import Ranks
+from cpc_speech.training.schedule import Progress
+from cpc_speech.training.stepper import Outcome
 
 log = logging.getLogger("cpc")
 

@@ -11,19 +11,19 @@ import psutil
 import torch
 from torch import nn
 
-from data.files import write_atomically
-from model.convolution import StridedConv
-from model.errors import InputError
-from model.storage import serialise_model
-from tracking.console import ProgressDisplay
-from tracking.tracker import Tracker
-from training.best import Best
-from training.checkpoints import Checkpoint, save_checkpoint
-from training.schedule import Budget, Progress
-from training.stepper import Stepper
-from validation.figures import clip_figure, tsne_figure
-from validation.health import diagnose
-from validation.held_out import Validator
+from cpc_speech.data.files import write_atomically
+from cpc_speech.model.convolution import StridedConv
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.storage import serialise_model
+from cpc_speech.tracking.console import ProgressDisplay
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.training.best import Best
+from cpc_speech.training.checkpoints import Checkpoint, save_checkpoint
+from cpc_speech.training.schedule import Budget, Progress
+from cpc_speech.training.stepper import Stepper
+from cpc_speech.validation.figures import clip_figure, tsne_figure
+from cpc_speech.validation.health import diagnose
+from cpc_speech.validation.held_out import Validator
 
 log = logging.getLogger("cpc")
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from model.errors import InputError
-from training.launch import own_place
+from cpc_speech.model.errors import InputError
+from cpc_speech.training.launch import own_place
 
 Shared = TypeVar("Shared")
 PATIENCE = timedelta(hours=6)  # the others wait while one rank scans or decodes a corpus

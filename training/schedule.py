@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from configs.schema import DEFAULT_EPOCHS, Limits, OptimSettings
+from cpc_speech.configs.schema import DEFAULT_EPOCHS, Limits, OptimSettings
 
 SHORTEST_DECAY = 1000  # steps
 

@@ -4,12 +4,12 @@ import os
 
 import numpy as np
 
-from data.plan import WindowShape
-from model.cpc import Learner
-from model.errors import InputError
-from model.settings import LossSettings, ModelSettings
-from model.storage import ModelFile
-from training.hardware import Hardware
+from cpc_speech.data.plan import WindowShape
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import LossSettings, ModelSettings
+from cpc_speech.model.storage import ModelFile
+from cpc_speech.training.hardware import Hardware
 
 
 def window_shape(samples: int, model: ModelSettings, loss: LossSettings) -> WindowShape:

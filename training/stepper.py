@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from configs.schema import OptimSettings
-from data.augment import Augmenter
-from data.loader import Batch
-from model.cpc import Learner
-from model.errors import InputError
-from model.infonce import LOSS
-from training.graphs import Graphs
-from training.hardware import Hardware
+from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.data.augment import Augmenter
+from cpc_speech.data.loader import Batch
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.infonce import LOSS
+from cpc_speech.training.graphs import Graphs
+from cpc_speech.training.hardware import Hardware
 
 log = logging.getLogger("cpc")
 

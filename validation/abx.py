@@ -15,17 +15,17 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from configs.schema import AbxSettings
-from data.corpus import Corpus
-from data.entry import parse_time
-from data.files import read_fields
-from data.phones import Alignments
-from data.table import Table
-from model.errors import InputError
-from model.features import Extractor
-from model.settings import FRAME, FRAMES_PER_SECOND, Layer
-from validation.dtw import dtw_distances
-from validation.features import map_features, pick_frames
+from cpc_speech.configs.schema import AbxSettings
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.data.entry import parse_time
+from cpc_speech.data.files import read_fields
+from cpc_speech.data.phones import Alignments
+from cpc_speech.data.table import Table
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, Layer
+from cpc_speech.validation.dtw import dtw_distances
+from cpc_speech.validation.features import map_features, pick_frames
 
 SILENCES = {"sil", "sp", "spn", "nsn", "pau", "h#", "epi", "<eps>"}
 

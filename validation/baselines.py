@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torchaudio.functional import create_dct
 
-from model.cpc import CPC
-from model.features import Extractor
-from model.frontend import MEL_REACH, LogMel
-from model.settings import FRAME, MELS
+from cpc_speech.model.cpc import CPC
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.frontend import MEL_REACH, LogMel
+from cpc_speech.model.settings import FRAME, MELS
 
 CEPSTRA = 13
 

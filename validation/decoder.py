@@ -5,8 +5,8 @@ import torch
 from torch import Tensor, nn
 from torchaudio.transforms import GriffinLim
 
-from model.frontend import MEL_FLOOR, LogMel
-from model.settings import FRAME, MEL_WINDOW, MELS
+from cpc_speech.model.frontend import MEL_FLOOR, LogMel
+from cpc_speech.model.settings import FRAME, MEL_WINDOW, MELS
 
 HIDDEN, BATCH, LEARNING_RATE = 512, 256, 2e-3
 

@@ -7,12 +7,12 @@ from typing import TypeVar
 import numpy as np
 from tqdm import tqdm
 
-from data.corpus import BadFiles
-from data.decoded import read_ahead
-from data.table import Table
-from model.audio import AudioError, read_audio
-from model.features import BatchStream, Extractor
-from model.settings import FRAME, SAMPLE_RATE, Layer
+from cpc_speech.data.corpus import BadFiles
+from cpc_speech.data.decoded import read_ahead
+from cpc_speech.data.table import Table
+from cpc_speech.model.audio import AudioError
+from cpc_speech.model.features import BatchStream, Extractor
+from cpc_speech.model.settings import FRAME, SAMPLE_RATE, Layer
 
 Result = TypeVar("Result")
 PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
@@ -47,18 +47,15 @@ def map_features(
         audio, faults = np.zeros((len(rows), lengths[rows[0]]), np.float32), {}
         for samples, row in zip(audio, rows, strict=True):
             try:
-                samples[: lengths[row]] = read_audio(
-                    table.file[row], int(table.start[row]), int(table.end[row])
-                )
+                samples[: lengths[row]] = table.read(row)
             except AudioError as error:
                 faults[row] = error.reason
         return rows, audio, faults
 
     def streamed(row: int) -> Iterator[np.ndarray]:
-        stream, end = BatchStream(extractor, layer), int(table.end[row])
-        for start in range(table.start[row], end, PIECE):
-            audio = read_audio(table.file[row], start, min(start + PIECE, end))
-            yield stream.push(audio[None], last=start + PIECE >= end)[0]
+        stream = BatchStream(extractor, layer)
+        for offset in range(0, lengths[row], PIECE):
+            yield stream.push(table.read(row, offset, PIECE)[None], last=offset + PIECE >= lengths[row])[0]
 
     with tqdm(total=len(table), desc="Features", unit="utterance", delay=1, disable=None, leave=False) as bar:
         for rows, audio, faults in read_ahead(read, _batches(lengths), threads=2):

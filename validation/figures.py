@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from model.settings import SAMPLE_RATE
+from cpc_speech.model.settings import SAMPLE_RATE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from configs.schema import ValidationSettings
-from data.corpus import BadFiles
-from data.plan import WindowShape
-from data.sample import FRAMES_PER_WINDOW, sample_windows
-from data.split import hold_out
-from data.table import Table
-from model.cpc import Learner
-from model.errors import InputError
-from model.frontend import LogMel
-from model.infonce import InfoNCE
-from validation.figures import Clip
-from validation.health import effective_rank
-from validation.linear import classify
+from cpc_speech.configs.schema import ValidationSettings
+from cpc_speech.data.corpus import BadFiles
+from cpc_speech.data.plan import WindowShape
+from cpc_speech.data.sample import FRAMES_PER_WINDOW, sample_windows
+from cpc_speech.data.split import hold_out
+from cpc_speech.data.table import Table
+from cpc_speech.model.cpc import Learner
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.frontend import LogMel
+from cpc_speech.model.infonce import InfoNCE
+from cpc_speech.validation.figures import Clip
+from cpc_speech.validation.health import effective_rank
+from cpc_speech.validation.linear import classify
 
 CLIPS = 2
 MAX_EMBEDDINGS = 256

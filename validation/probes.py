@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from configs.schema import ProbeSettings
-from data.corpus import BadFiles
-from data.manifests import read_ids
-from data.phones import UNLABELLED, Alignments
-from data.table import Table, number_texts, rank_within
-from model.errors import InputError
-from model.features import Extractor
-from model.settings import FRAME, Layer
-from validation.features import map_features, pick_frames
-from validation.linear import classify
+from cpc_speech.configs.schema import ProbeSettings
+from cpc_speech.data.corpus import BadFiles
+from cpc_speech.data.manifests import read_ids
+from cpc_speech.data.phones import UNLABELLED, Alignments
+from cpc_speech.data.table import Table, number_texts, rank_within
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.settings import FRAME, Layer
+from cpc_speech.validation.features import map_features, pick_frames
+from cpc_speech.validation.linear import classify
 
 log = logging.getLogger("cpc")
 

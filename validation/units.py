@@ -7,12 +7,12 @@ import torch
 from scipy.stats import entropy
 from sklearn.cluster import MiniBatchKMeans
 
-from configs.schema import UnitsSettings
-from data.corpus import Corpus
-from model.errors import InputError
-from model.features import Extractor
-from model.settings import Layer
-from validation.features import map_features, pick_frames, sampled_frames
+from cpc_speech.configs.schema import UnitsSettings
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.settings import Layer
+from cpc_speech.validation.features import map_features, pick_frames, sampled_frames
 
 
 class Quantiser:

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from data.files import read_fields
-from data.table import Table, number_texts
-from model.errors import InputError
-from validation.probes import Score, with_interval
+from cpc_speech.data.files import read_fields
+from cpc_speech.data.table import Table, number_texts
+from cpc_speech.model.errors import InputError
+from cpc_speech.validation.probes import Score, with_interval
 
 MADE_TRIALS = 20_000
 TRIALS_AT_ONCE = 10_000

@@ -1,0 +1,41 @@
+"""Settings for reading audio."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+from platformdirs import user_cache_path
+from pydantic import AfterValidator, Field, field_validator
+
+from cpc_speech.model.settings import SAMPLE_RATE, Settings
+
+Text = Annotated[str, Field(min_length=1)]
+# Absolute, so that a stored config means the same from any working directory.
+Location = Annotated[Text, AfterValidator(lambda path: os.path.abspath(os.path.expanduser(path)))]
+Sources = Location | Annotated[list[Location], Field(min_length=1)] | None
+
+
+class DataSettings(Settings):
+    window: int = Field(20480, ge=1, le=20 * SAMPLE_RATE)
+    """samples per training window, at 16 kHz"""
+    speaker_pattern: Text | None = None
+    """regular expression whose first group finds the speaker in a file's path"""
+    decode_once: bool = False
+    """train from a decoded, memory-mapped copy in cache_dir (230 MB per hour)"""
+    cache_dir: Location | None = None
+    """for scans, decoded audio and the demo corpus; None is the user's cache folder"""
+
+    @field_validator("speaker_pattern")
+    @classmethod
+    def _has_a_group(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern and not re.compile(pattern).groups:
+                raise ValueError("needs a group around the speaker, as in '([^/]+)_'")
+        except re.error as error:
+            raise ValueError(f"is not a regular expression ({error})") from None
+        return pattern
+
+    @property
+    def cache(self) -> Path:
+        return Path(self.cache_dir) if self.cache_dir else user_cache_path("cpc-speech")
