@@ -15,9 +15,9 @@ with warnings.catch_warnings(action="ignore"):  # Sacred still imports pkg_resou
     from sacred import SETTINGS, Experiment
     from sacred.run import Run
 
-from cpc_speech.commands import COMMANDS, Job
+from cpc_speech.commands import ALWAYS, COMMANDS, Job
 from cpc_speech.configs.resolve import fields, flatten
-from cpc_speech.configs.schema import CommonSettings, Config
+from cpc_speech.configs.schema import Config
 from cpc_speech.tracking.console import console
 from cpc_speech.tracking.observer import RunFolder
 from cpc_speech.tracking.provenance import git_state
@@ -60,7 +60,7 @@ def run_tracked(command: str, job: Job, name: str, comment: str | None) -> None:
     from cpc_speech.tracking.tracker import Mirror, Tracker
 
     config = job.config
-    keys = {*CommonSettings.model_fields, *COMMANDS[command].settings.model_fields}
+    keys = {key.partition(".")[0] for key in (*ALWAYS, *COMMANDS[command].settings)}
     experiment, updates = _experiment(name, config, keys)
     for package in PACKAGES:
         experiment.add_package_dependency(package, version(package))

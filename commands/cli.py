@@ -5,12 +5,24 @@ import importlib
 import logging
 import os
 import signal
+import zlib
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NoReturn
 
-from cpc_speech.commands import COMMANDS
-from cpc_speech.configs.resolve import RECIPES, check, check_resumed, fields, flatten, nearest, read_words
+from cpc_speech.commands import ALWAYS, COMMANDS
+from cpc_speech.configs.resolve import (
+    RECIPES,
+    check,
+    check_resumed,
+    check_used,
+    fields,
+    flatten,
+    nearest,
+    read_words,
+)
 from cpc_speech.configs.schema import Config
+from cpc_speech.data.locks import check_writable, exclusive
 from cpc_speech.model.errors import InputError
 from cpc_speech.tracking.console import open_console
 from cpc_speech.tracking.records import RunRecord, find_parent, locate
@@ -65,15 +77,25 @@ def _parse(argv: list[str]) -> tuple[str, list[str], argparse.Namespace]:
     return command, words[1:], options
 
 
-def _configure(command: str, words: list[str], is_first_rank: bool) -> tuple[Config, RunRecord | None]:
+def _configure(
+    command: str, words: list[str], is_first_rank: bool, locks: ExitStack
+) -> tuple[Config, RunRecord | None]:
     given = read_words(words)
     config = check(given)
-    if command not in ("train", "print_config") or not is_first_rank:
-        return config, None
     if command == "train" and config.checkpoint:
         raise InputError(
             "train takes no checkpoint: resume= continues a run, and init_from= starts from its weights"
         )
+    check_used(command, ALWAYS + COMMANDS[command].settings, words, config)
+    if COMMANDS[command].tracked:
+        check_writable(Path(config.log_dir), "log_dir")
+        if config.out:
+            check_writable(Path(config.out), "out")
+    if command not in ("train", "print_config") or not is_first_rank:
+        return config, None
+    if config.job and command == "train":
+        lock = Path(config.log_dir, f".job-{zlib.crc32(config.job.encode()):x}")
+        locks.enter_context(exclusive(lock, f"job {config.job} is still running"))
     if not (parent := find_parent(config.resume, config.job, config.log_dir)):
         return config, None
     if config.resume and parent.folder != locate(config.resume, config.log_dir):
@@ -81,9 +103,9 @@ def _configure(command: str, words: list[str], is_first_rank: bool) -> tuple[Con
     return check_resumed(given, flatten(parent.config) | {"log_dir": str(parent.folder.parent)}), parent
 
 
-def _dispatch(argv: list[str], rank: int) -> None:
+def _dispatch(argv: list[str], rank: int, locks: ExitStack) -> None:
     command, words, options = _parse(argv)
-    config, parent = _configure(command, words, rank == 0)
+    config, parent = _configure(command, words, rank == 0, locks)
     if command == "print_config":
         return importlib.import_module("cpc_speech.experiment").print_config(config)
     if not COMMANDS[command].tracked:
@@ -91,8 +113,6 @@ def _dispatch(argv: list[str], rank: int) -> None:
 
     if config.comet:
         importlib.import_module("cpc_speech.tracking.comet").require_comet()
-    if Path(config.log_dir).is_file():
-        raise InputError(f"log_dir {config.log_dir} is a file, not a folder")
     job = importlib.import_module(f"cpc_speech.commands.{command}").prepare(config, parent)
     if rank == 0:
         importlib.import_module("cpc_speech.experiment").run_tracked(
@@ -108,7 +128,8 @@ def run_command_line(argv: list[str]) -> int:
     open_console(quiet=rank > 0)
     stop_at_once()
     try:
-        _dispatch(argv, rank)
+        with ExitStack() as locks:
+            _dispatch(argv, rank, locks)
     except BrokenPipeError:  # as in `runs | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1

@@ -4,7 +4,7 @@ import csv
 import json
 import logging
 import sys
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tabulate import tabulate
 from cpc_speech.configs.resolve import flatten, nearest
 from cpc_speech.configs.schema import Config
 from cpc_speech.model.errors import InputError
-from cpc_speech.tracking.records import RunRecord, list_runs
+from cpc_speech.tracking.records import Info, RunRecord, list_runs, skipping
 
 log = logging.getLogger("cpc")
 
@@ -40,16 +40,13 @@ def run(config: Config) -> None:
 def _compare(records: list[RunRecord]) -> list[Row]:
     facts, settings, results = [], [], []
     for record in records:
-        try:
-            info, stored = record.read("info"), flatten(record.config)
-            seconds = (record.last_seen - datetime.fromisoformat(record.run["start_time"])).total_seconds()
-        except InputError as error:
-            log.warning("Skipping run %s: %s", record.folder.name, error)
-            continue
-        row = {"id": int(record.folder.name), "command": record.run["command"], "status": record.status}
-        facts.append(row | {"duration": round(seconds, 1), "step": info.get("step")})
-        settings.append({key: value for key, value in stored.items() if key != "log_dir"})
-        results.append(dict(info.get("results", [])))
+        with skipping(record):
+            info, stored, run = record.read("info", Info), flatten(record.config), record.run
+            row = {"id": int(record.folder.name), "command": run.command, "status": record.status}
+            seconds = (record.last_seen - run.start_time).total_seconds()
+            facts.append(row | {"duration": round(seconds, 1), "step": info.step})
+            settings.append({key: value for key, value in stored.items() if key != "log_dir"})
+            results.append(dict(info.results))
 
     first: Row = {}
     differing = {

@@ -24,6 +24,7 @@ def open_model(config: Config) -> ModelFile:
         raise InputError("set checkpoint to a run id, a run folder or a model file")
     file = read_model_file(locate(config.checkpoint, config.log_dir))
     file.learner.model.to(choose_hardware(config.device, local_rank=own_place().local_rank).device)
+    log.info("Model: %s (step %d)", file.path, file.step)
     return file
 
 

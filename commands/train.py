@@ -16,7 +16,7 @@ from cpc_speech.data.sample import sample_windows
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.model.cpc import Learner
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.storage import read_model_file
+from cpc_speech.model.storage import check_size, read_model_file
 from cpc_speech.tracking.records import RunRecord, locate
 from cpc_speech.tracking.tracker import Tracker
 from cpc_speech.training.checkpoints import Checkpoint, load_checkpoint
@@ -45,6 +45,7 @@ def prepare(config: Config, parent: RunRecord | None) -> Job:
     config, checkpoint, seed = ranks.share((config.model_copy(update={"seed": seed}), checkpoint, seed))
     hardware = choose_hardware(config.device, config.precision, ranks.local_rank)
 
+    check_size(lambda: Learner(config.model, config.loss))
     shape = window_shape(config.data.window, config.model, config.loss)
     with ranks.one_per_node_first():
         split, bad_files = _read_data(config, shape)

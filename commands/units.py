@@ -1,6 +1,7 @@
 """`units`: one line of k-means units per utterance."""
 
 import logging
+from pathlib import Path
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from cpc_speech.commands.shared import (
 )
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.files import atomic
+from cpc_speech.data.locks import check_writable, exclusive
 from cpc_speech.data.phones import UNLABELLED
 from cpc_speech.validation.units import Quantiser, phone_agreement
 
@@ -21,9 +23,14 @@ log = logging.getLogger("cpc")
 
 
 def run(config: Config) -> None:
-    out, file, corpus = output_path(config), open_model(config), open_corpus(config)
+    check_writable(out := output_path(config), "out")
+    with exclusive(out / ".lock-0", f"another command is writing to {out}"):
+        _write_units(config, out)
+
+
+def _write_units(config: Config, out: Path) -> None:
+    file, corpus = open_model(config), open_corpus(config)
     phones = open_phones(config, corpus)
-    out.mkdir(parents=True, exist_ok=True)
     quantiser = Quantiser(file.learner.model, config.layer, corpus, config.units, config.seed or 0)
     counts = np.zeros((config.units.clusters, len(phones.names) if phones else 0))
     with atomic(out / "units.txt") as lines:

@@ -5,7 +5,10 @@ Values stay text until the schema, which knows each one's type, reads them. That
 """
 
 import difflib
+import logging
 import re
+import reprlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -19,6 +22,8 @@ from cpc_speech.configs.schema import Config
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import Settings
 
+log = logging.getLogger("cpc")
+
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 # These define the task, the order of the data, or what "best" means.
 FIXED_ON_RESUME = (
@@ -30,6 +35,7 @@ FIXED_ON_RESUME = (
     "validation.best",
     "validation.windows",
 )
+MAX_YAML_BYTES, MAX_YAML_DEPTH, MAX_YAML_ALIASES = 1_000_000, 8, 10
 Flat = dict[str, Any]  # by dotted key
 
 
@@ -63,14 +69,22 @@ class _TextLoader(yaml.BaseLoader):
     """Reads every value as text, and refuses a key that is given twice."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if twice := [key for key in keys if keys.count(key) > 1]:
+        keys = Counter(str(key.value) for key, _ in node.value)
+        if twice := [key for key, count in keys.items() if count > 1]:
             raise yaml.YAMLError(f"{twice[0]} is given twice")
         return super().construct_mapping(node, deep)
 
 
 def _parse_yaml(text: str | bytes, source: str) -> Any:
+    depth = aliases = 0
     try:
+        for event in yaml.parse(text, _TextLoader):  # before anything is built or expanded
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            aliases += isinstance(event, yaml.AliasEvent)
+            if depth > MAX_YAML_DEPTH:
+                raise InputError(f"{source} is nested more than {MAX_YAML_DEPTH} deep")
+            if aliases > MAX_YAML_ALIASES:
+                raise InputError(f"{source} has more than {MAX_YAML_ALIASES} aliases")
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
@@ -85,9 +99,13 @@ def _read_file(word: str) -> Flat:
         if path.suffix:
             raise InputError(f"the config file {word} does not exist")
         raise InputError(f"{word!r} is not key=value, a config file or a recipe ({', '.join(RECIPES)})")
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{word} is too large for a config file, whose limit is {MAX_YAML_BYTES:,} bytes")
     content = _parse_yaml(path.read_bytes(), word)
     if not content or not isinstance(content, dict):
         raise InputError(f"{word} holds no settings: expected lines of `key: value`")
+    if content.keys() >= {"resume", "start_epoch", "job", "fp16"}:  # a stored config: all of a run, afresh
+        content |= {"resume": None, "start_epoch": None}
     return flatten(content)
 
 
@@ -135,6 +153,18 @@ def read_words(words: list[str]) -> Flat:
     return given
 
 
+def check_used(command: str, used: tuple[str, ...], words: list[str], config: Config) -> None:
+    """Refuse settings that the command would ignore. A file may serve several commands."""
+    values, defaults = flatten(config.model_dump()), flatten(Config().model_dump())
+    for word in words:
+        is_file = "=" not in word and word not in RECIPES
+        foreign = [key for key in read_words([word]) if key not in used and key.partition(".")[0] not in used]
+        if foreign and not is_file:
+            raise InputError(f"{command} does not use {word if word in RECIPES else foreign[0]}")
+        if changed := [key for key in foreign if values[key] != defaults[key]]:
+            log.warning("%s does not use these settings of %s: %s", command, word, ", ".join(changed))
+
+
 def check(given: Flat, stored: Flat | None = None) -> Config:
     """Lay the given settings over the defaults, or over those of the run that is continued."""
     config = _validate({**(stored or {}), "fp16": None, **given})
@@ -173,7 +203,9 @@ def _validate(flat: Flat) -> Config:
         if k == key
     )
     reason = " or ".join(dict.fromkeys(reasons)).replace(" or should be", " or")
-    raise InputError(f"{key}={flat[key]!r} {reason}" if key in flat else f"{key}{'.' * bool(key)}{reason}")
+    raise InputError(
+        f"{key}={reprlib.repr(flat[key])} {reason}" if key in flat else f"{key}{'.' * bool(key)}{reason}"
+    )
 
 
 def _key_at(location: tuple[int | str, ...]) -> str:

@@ -12,9 +12,10 @@ from pydantic import (
 )
 
 from cpc_speech.configs.data import DataSettings, Location, Sources, Text
-from cpc_speech.model.settings import Layer, LossSettings, ModelSettings, Settings
+from cpc_speech.model.settings import SAMPLE_RATE, Layer, LossSettings, ModelSettings, Settings
 
 DEFAULT_EPOCHS = 20
+MAX_STEP_HOURS = 4
 
 Part = TypeVar("Part", bound=Settings)
 
@@ -92,7 +93,7 @@ class ProbeSettings(Settings):
     trials: Location | None = None
     """verification trials, one per line: 1 or 0 (or target/nontarget) and two ids or paths"""
     max_frames: int = Field(90_000, ge=100)
-    """frames are sampled evenly so that no more than this are held"""
+    """frames are sampled so that no more than this are held"""
     baselines: bool = True
     """also score MFCC, log-mel and the same network untrained"""
     shuffle_labels: bool = False
@@ -118,7 +119,7 @@ class UnitsSettings(Settings):
     standardise: bool = False
     """standardise each utterance's features first"""
     max_frames: PositiveInt = 100_000
-    """frames are sampled evenly so that k-means sees no more than this"""
+    """frames are sampled so that k-means sees no more than this"""
 
 
 class DownloadSettings(Settings):
@@ -254,6 +255,13 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
             raise ValueError(
                 f"data.window={self.data.window} must be a multiple of {hop} (160 x model.stride), "
                 f"and at least {needed} to hold loss.offset and loss.steps"
+            )
+        samples = (
+            self.data.window * self.optim.accumulate * (1 if self.batch_size == "auto" else self.batch_size)
+        )
+        if samples > MAX_STEP_HOURS * 3600 * SAMPLE_RATE:
+            raise ValueError(
+                f"batch_size x optim.accumulate x data.window is over {MAX_STEP_HOURS} hours of audio"
             )
         if self.start_epoch and not self.resume:
             raise ValueError("start_epoch needs resume=<run id or folder>")

@@ -15,6 +15,7 @@ from .errors import InputError
 from .settings import FRAME, SAMPLE_RATE, Layer
 
 SAMPLES_AT_ONCE = 30 * SAMPLE_RATE  # over the whole batch; bounds memory
+FEW_SAMPLES = 8
 
 
 class Extractor(nn.Module):
@@ -47,6 +48,7 @@ class Extractor(nn.Module):
         return self.hop - FRAME + self.reach[1]
 
     def frames(self, audio: Tensor, steps: slice, layer: Layer, state: Any) -> tuple[Tensor, Any]:
+        check_layer(layer)
         outputs = [code[:, steps] for code in self.encode(audio)]
         if layer == "context":
             outputs, state = self.summarise(outputs, state)
@@ -83,6 +85,11 @@ class Extractor(nn.Module):
         return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
 
 
+def check_layer(layer: str) -> None:
+    if layer not in get_args(Layer):
+        raise InputError(f"layer must be 'context' or 'encoder', not {layer!r}")
+
+
 def _round_up(samples: int, hop: int) -> int:
     return -(-samples // hop) * hop
 
@@ -104,8 +111,7 @@ class BatchStream:
     """Holds all the state of one batch of recordings, and nothing outlives it."""
 
     def __init__(self, extractor: Extractor, layer: Layer, batch: int = 1) -> None:
-        if layer not in get_args(Layer):
-            raise InputError(f"layer must be 'context' or 'encoder', not {layer!r}")
+        check_layer(layer)
         self.extractor, self.layer = extractor, layer
         self.buffer = np.zeros((batch, 0), np.float32)
         self.history = 0  # samples at the buffer's start whose steps are already out
@@ -141,7 +147,10 @@ class BatchStream:
         with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             audio = F.pad(audio, (0, needed - audio.shape[1]))
             frames, self.state = self.extractor.frames(audio, steps, self.layer, self.state)
-        return frames.contiguous().cpu().numpy()
+        result = frames.contiguous().cpu().numpy()
+        if not np.isfinite(result).all():
+            raise InputError("the model gives features that are not finite: its weights are damaged")
+        return result
 
 
 class Stream:
@@ -153,10 +162,17 @@ class Stream:
             soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1) if sample_rate != SAMPLE_RATE else None
         )
         self.received = self.passed_on = 0
+        self.channels_first: bool | None = None
 
     def push(self, chunk: np.ndarray | Tensor) -> np.ndarray:
-        """Take `[samples]` or `[samples, channels]`; return the `[frames, dim]` now complete."""
-        return self._push(to_model_rate(_as_floats(chunk), SAMPLE_RATE), last=False)
+        """Take `[samples]`, or two axes with channels on either; return the `[frames, dim]` now complete."""
+        samples = _as_floats(chunk)
+        if samples.ndim == 2:
+            # A chunk can be shorter than it has channels, so the first that is clearly longer decides.
+            if self.channels_first is None and samples.size and max(samples.shape) > FEW_SAMPLES:
+                self.channels_first = len(samples) < samples.shape[1]
+            samples = samples.T if self.channels_first else samples
+        return self._push(to_model_rate(samples, SAMPLE_RATE), last=False)
 
     def finish(self) -> np.ndarray:
         """Return the frames that were waiting for their look-ahead."""

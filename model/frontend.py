@@ -52,7 +52,8 @@ class LogMel(Frontend):
 
     def __init__(self) -> None:
         super().__init__(MELS)
-        self.mel = MelSpectrogram(SAMPLE_RATE, MEL_WINDOW, hop_length=FRAME, n_mels=MELS, center=False)
+        with torch.device("cpu"):  # torchaudio looks at its filters' values, which "meta" does not have
+            self.mel = MelSpectrogram(SAMPLE_RATE, MEL_WINDOW, hop_length=FRAME, n_mels=MELS, center=False)
 
     def measure(self, audio: Tensor) -> Tensor:
         return (self.power(F.pad(audio, (MEL_REACH, MEL_REACH))) @ self.mel.mel_scale.fb + MEL_FLOOR).log()
@@ -71,7 +72,8 @@ class Cepstra(Frontend):
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
-        self.register_buffer("basis", create_dct(count, MELS, "ortho").contiguous(), persistent=False)
+        with torch.device("cpu"):
+            self.register_buffer("basis", create_dct(count, MELS, "ortho").contiguous(), persistent=False)
 
     def measure(self, mels: Tensor) -> Tensor:
         return mels @ self.basis

@@ -1,6 +1,8 @@
 """Model files: safetensors that hold their own settings, so they load with nothing beside them."""
 
 import hashlib
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -16,6 +18,25 @@ from .settings import LossSettings, ModelSettings
 
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 1
+MAX_WEIGHTS = 500_000_000
+
+log = logging.getLogger("cpc")
+
+
+def check_size(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+    """Build a module without its memory, and refuse one that is absurdly large."""
+    with torch.device("meta"):
+        module = build()
+    if (count := sum(x.numel() for x in (*module.parameters(), *module.buffers()))) > MAX_WEIGHTS:
+        raise InputError(f"the model would have {count:,} weights, and the limit is {MAX_WEIGHTS:,}")
+    return module
+
+
+def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(tensors[name].numpy().tobytes())
+    return digest.hexdigest()
 
 
 def check_version(version: int, path: Path) -> None:
@@ -44,22 +65,35 @@ class ModelFile:
 
 def serialise_model(learner: Learner, step: int, seen: np.ndarray) -> bytes:
     tensors = {name: tensor.cpu().contiguous() for name, tensor in learner.state_dict().items()}
+    tensors["seen"] = torch.tensor(seen)
     metadata = {
+        "checksum": _checksum(tensors),
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
         "model": learner.model.settings.model_dump_json(),
         "loss": learner.settings.model_dump_json(),
         "step": str(step),
     }
-    return safetensors.torch.save(tensors | {"seen": torch.tensor(seen)}, metadata)
+    return safetensors.torch.save(tensors, metadata)
+
+
+def _read_run(folder: Path) -> ModelFile:
+    """The best model, or the last one if no trained model has been validated."""
+    best, last = folder / "best.safetensors", folder / "last.safetensors"
+    if best.exists() and (file := read_model_file(best)).step:
+        return file
+    if not last.exists():
+        raise InputError(f"{folder} holds no trained model: no best.safetensors past step 0, and no last one")
+    log.warning("%s has no validated model: using its last one.", folder)
+    return read_model_file(last)
 
 
 def read_model_file(path: str | PathLike[str]) -> ModelFile:
     """Read a model file, or the best model of a run folder."""
     path = Path(path)
     if path.is_dir():
-        path /= "best.safetensors"
-    if not path.exists():
+        return _read_run(path)
+    if not path.is_file():
         raise InputError(f"the model file {path} does not exist")
     if path.suffix == ".pt":
         raise InputError(f"{path} is not a model file: give a run folder or its best or last.safetensors")
@@ -70,17 +104,23 @@ def read_model_file(path: str | PathLike[str]) -> ModelFile:
                 raise InputError(f"{path} was not written by cpc-speech")
             check_version(int(metadata["format_version"]), path)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        if metadata.get("checksum") not in (None, _checksum(tensors)):
+            raise ValueError("its weights do not match their checksum")
+        if spoiled := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+            raise ValueError(f"{spoiled[0]} holds NaN or infinite values")
         seen = tensors.pop("seen").numpy()
+        model = ModelSettings.model_validate_json(metadata["model"])
+        loss = LossSettings.model_validate_json(metadata["loss"])
+        expected = check_size(lambda: Learner(model, loss)).state_dict()
+        if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in tensors.items()}:
+            raise ValueError("its weights do not match its settings")
         with torch.random.fork_rng(devices=[]):
-            learner = Learner(
-                ModelSettings.model_validate_json(metadata["model"]),
-                LossSettings.model_validate_json(metadata["loss"]),
-            )
+            learner = Learner(model, loss)
         learner.load_state_dict(tensors)
         return ModelFile(path, learner.eval(), int(metadata["step"]), seen)
     except InputError:
         raise
-    except (safetensors.SafetensorError, KeyError, ValueError, RuntimeError) as error:
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
 

@@ -8,6 +8,7 @@ from cpc_speech.commands.cli import run_command_line
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.training.signals import SIGNALS
+from cpc_speech.training.stepper import Stepper
 from tests.helpers import TINY, Result
 
 
@@ -88,3 +89,20 @@ def trained(tmp_path_factory, demo):
     ]
     assert _run(["train", "with", *words, f"log_dir={logs}"]) == 0
     return logs / "1"
+
+
+@pytest.fixture
+def stop_after(monkeypatch):
+    """Send this process a signal during the given step, once."""
+
+    def arrange(wanted, *numbers):
+        step, pending = Stepper.step, list(numbers)
+
+        def signalled(self, done, *rest):
+            while done + 1 == wanted and pending:
+                signal.raise_signal(pending.pop(0))
+            return step(self, done, *rest)
+
+        monkeypatch.setattr(Stepper, "step", signalled)
+
+    return arrange

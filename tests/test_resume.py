@@ -17,7 +17,6 @@ from safetensors.torch import load_file, save_file
 
 from cpc_speech.model import load_model
 from cpc_speech.training import checkpoints
-from cpc_speech.training.stepper import Stepper
 from tests.helpers import (
     ROOT,
     TINY,
@@ -41,23 +40,6 @@ EVERYTHING = [
     "augment.pitch=1",
     "augment.noise_snr=10",
 ]
-
-
-@pytest.fixture
-def stop_after(monkeypatch):
-    """Send this process a signal during the given step, once."""
-
-    def arrange(wanted, *numbers):
-        step, pending = Stepper.step, list(numbers)
-
-        def signalled(self, done, *rest):
-            while done + 1 == wanted and pending:
-                signal.raise_signal(pending.pop(0))
-            return step(self, done, *rest)
-
-        monkeypatch.setattr(Stepper, "step", signalled)
-
-    return arrange
 
 
 def assert_ends_alike(first, second):

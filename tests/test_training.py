@@ -123,7 +123,7 @@ def test_the_best_model_is_the_best_validated(train, words, metric, pick):
     train("max_steps=40", "validate_every=10", "validation.speakers=3", *words)
     values = curve(1, metric)
     assert list(values) == [0, 10, 20, 30, 40] and curve(1, "speaker.chance")[0] == 1 / 3
-    assert read_model_file("logs/1").step == pick(values, key=values.get)
+    assert read_model_file("logs/1").step == pick(list(values)[1:], key=values.get)
 
 
 def test_validation_is_repeatable_held_out_and_leaves_training_alone(train, demo):

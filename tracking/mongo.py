@@ -68,22 +68,18 @@ def _claim_id(database: Database[dict[str, Any]], record: RunRecord, document: d
 def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, Any] | None = None) -> int:
     """Return the run's id in the database. `sent` remembers series that need not be sent again."""
     record, sent = RunRecord(folder), {} if sent is None else sent
-    run, info = record.run, record.read("info")
+    entry, run, info = record.run, record.read("run"), record.read("info")
     document = run | {
         "format": "MongoObserver-0.7.0",
         "config": record.config,
         "info": info,
         "captured_out": _output(folder / "cout.txt"),
-        "experiment": run["experiment"] | {"sources": []},
-        "meta": run["meta"]
-        | {"key": f"{run['host']['hostname']} {run['start_time']}", "folder": str(folder)},
-        **{
-            key: datetime.fromisoformat(run[key])
-            for key in ("start_time", "heartbeat", "stop_time")
-            if run.get(key)
-        },
+        "experiment": run.get("experiment", {}) | {"sources": []},
+        "meta": run["meta"] | {"key": f"{entry.host.hostname} {run['start_time']}", "folder": str(folder)},
+        "start_time": entry.start_time,
+        "heartbeat": entry.heartbeat or entry.start_time,
+        **({"stop_time": entry.stop_time} if entry.stop_time else {}),
     }
-    document["heartbeat"] = document["heartbeat"] or document["start_time"]
     run_id = _claim_id(database, record, document)
 
     stored = {metric["name"] for metric in database.metrics.find({"run_id": run_id}, ["name"])}

@@ -1,9 +1,11 @@
 """Reading run folders. Imports neither Sacred nor torch."""
 
 import json
+import logging
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
@@ -11,8 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from pydantic import BaseModel, ConfigDict, FiniteFloat, NaiveDatetime
 
 from cpc_speech.model.errors import InputError
+
+log = logging.getLogger("cpc")
 
 SILENCE_MEANS_DEAD = timedelta(minutes=2)  # a live run's heart beats every 10 s
 
@@ -23,20 +28,62 @@ def process_identity() -> dict[str, float]:
     return {"pid": process.pid, "created": process.create_time()}
 
 
+class _Lenient(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Process(_Lenient):
+    pid: int
+    created: float
+
+
+class Parent(_Lenient):
+    folder: str
+    step: int
+
+
+class Meta(_Lenient):
+    process: Process | None = None
+    parent: Parent | None = None
+
+
+class Host(_Lenient):
+    hostname: str
+
+
+class Entry(_Lenient):
+    """What is relied on in run.json."""
+
+    command: str
+    status: str
+    host: Host
+    meta: Meta
+    start_time: NaiveDatetime
+    heartbeat: NaiveDatetime | None = None
+    stop_time: NaiveDatetime | None = None
+
+
+class Info(_Lenient):
+    """What is relied on in info.json."""
+
+    step: int | None = None
+    results: list[tuple[str, FiniteFloat]] = []
+
+
 @dataclass(frozen=True)
 class RunRecord:
     folder: Path
 
-    def read(self, name: str) -> dict[str, Any]:
+    def read(self, name: str, shape: Callable[..., Any] = dict) -> Any:
         path = self.folder / f"{name}.json"
         try:
-            return json.loads(path.read_bytes())
-        except (OSError, ValueError):
+            return shape(**json.loads(path.read_bytes() if path.is_file() else ""))
+        except (OSError, ValueError, TypeError, RecursionError):
             raise InputError(f"{path} is missing or damaged") from None
 
     @cached_property
-    def run(self) -> dict[str, Any]:
-        return self.read("run")
+    def run(self) -> Entry:
+        return self.read("run", Entry)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -44,47 +91,46 @@ class RunRecord:
 
     @property
     def last_seen(self) -> datetime:
-        times = (self.run.get(key) for key in ("stop_time", "heartbeat", "start_time"))
-        return datetime.fromisoformat(next(filter(None, times)))
-
-    @property
-    def is_alive_here(self) -> bool | None:
-        """None if the run was started on another machine."""
-        identity = self.run["meta"].get("process")
-        if not identity or self.run["host"]["hostname"] != platform.node():
-            return None
-        try:
-            process = psutil.Process(identity["pid"])
-            return (
-                abs(process.create_time() - identity["created"]) < 2
-                and process.status() != psutil.STATUS_ZOMBIE
-            )
-        except psutil.Error:
-            return False
+        return self.run.stop_time or self.run.heartbeat or self.run.start_time
 
     @property
     def status(self) -> str:
         """Sacred's status, or DEAD for a run that was killed before it could record one."""
-        if self.run["status"] != "RUNNING":
-            return self.run["status"]
-        alive = self.is_alive_here
-        if alive is None:
-            alive = datetime.now(UTC).replace(tzinfo=None) - self.last_seen < SILENCE_MEANS_DEAD
-        return "RUNNING" if alive else "DEAD"
+        return "DEAD" if self.run.status == "RUNNING" and not self._is_alive() else self.run.status
+
+    def _is_alive(self) -> bool:
+        identity = self.run.meta.process
+        if not identity or self.run.host.hostname != platform.node():
+            return datetime.now(UTC).replace(tzinfo=None) - self.last_seen < SILENCE_MEANS_DEAD
+        try:
+            process = psutil.Process(identity.pid)
+            return abs(process.create_time() - identity.created) < 2 and process.status() != "zombie"
+        except (psutil.Error, ValueError, OverflowError):
+            return False
 
     def lineage(self, last_step: float = math.inf) -> Iterator[tuple[Path, float]]:
         """This run's folder and its ancestors', each with the last step that led here."""
         yield self.folder, last_step
-        if parent := self.run["meta"].get("parent"):
-            record = RunRecord((self.folder / parent["folder"]).resolve())
-            if (record.folder / "run.json").exists() and record.run["start_time"] < self.run["start_time"]:
-                yield from record.lineage(min(last_step, parent["step"]))
+        with suppress(InputError):  # an ancestor that is gone or damaged ends the line
+            if parent := self.run.meta.parent:
+                record = RunRecord((self.folder / parent.folder).resolve())
+                if record.run.start_time < self.run.start_time:
+                    yield from record.lineage(min(last_step, parent.step))
 
 
 def list_runs(log_dir: Path) -> list[RunRecord]:
     """Oldest first."""
-    folders = [path.parent for path in log_dir.glob("*/run.json") if path.parent.name.isdigit()]
+    folders = [path.parent for path in log_dir.glob("*/run.json") if path.parent.name.isdecimal()]
     return [RunRecord(folder) for folder in sorted(folders, key=lambda folder: int(folder.name))]
+
+
+@contextmanager
+def skipping(record: RunRecord) -> Iterator[None]:
+    """One damaged run must not stand in the way of the others."""
+    try:
+        yield
+    except InputError as error:
+        log.warning("Skipping run %s: %s", record.folder.name, error)
 
 
 def locate(reference: str, log_dir: str) -> Path:
@@ -103,15 +149,13 @@ def locate(reference: str, log_dir: str) -> Path:
 
 def find_parent(resume: str | None, job: str | None, log_dir: str) -> RunRecord | None:
     """The run that this launch continues, if any. A requeued job prefers its own latest run."""
-    parent = None
     for record in reversed(list_runs(Path(log_dir)) if job else []):
-        if record.config.get("job") == job and record.run["command"] == "train":
-            parent = record if record.run["status"] != "COMPLETED" else None
-            break
-    if parent and parent.status == "RUNNING" and parent.is_alive_here:
-        raise InputError(f"job {job} is still running, as run {parent.folder.name}")
-    if not parent and resume:
-        parent = RunRecord(locate(resume, log_dir))
-        if not (parent.folder / "run.json").exists() or parent.run["command"] != "train":
-            raise InputError(f"resume={resume} is not the folder of a training run")
+        with skipping(record):
+            if record.config.get("job") == job and record.run.command == "train":
+                if record.run.status != "COMPLETED":
+                    return record
+                break
+    parent = RunRecord(locate(resume, log_dir)) if resume else None
+    if parent and not (parent.folder.is_dir() and "model" in parent.config):
+        raise InputError(f"resume={resume} is not the folder of a training run")
     return parent

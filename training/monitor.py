@@ -46,7 +46,10 @@ class Monitor:
     def restore(self, checkpoint: Checkpoint) -> None:
         self.validated, self.figures = checkpoint["validated"], checkpoint["figures"]
         self.tracker.curves.restore(checkpoint["curves"])
-        if best := checkpoint["best"]:
+        for name, series in checkpoint["curves"].items():
+            for step, value in zip(series["steps"], series["values"], strict=True):
+                self.tracker.mirror("scalars", step, {name: value})
+        if (best := checkpoint["best"]) and best["step"]:
             self._keep_best(best["value"], best["step"], best["model"].numpy().tobytes(), best["figures"])
 
     def announce(
@@ -100,7 +103,7 @@ class Monitor:
         log.info("Held out at step %d: %s", step, report.describe())
         if problem := diagnose(report.figures, step):
             log.warning(problem)
-        if self.best.is_beaten_by(value := report.figures[self.validator.settings.best]):
+        if step and self.best.is_beaten_by(value := report.figures[self.validator.settings.best]):
             self._keep_best(value, step, self._model_file(step), report.figures)
 
         if self.validator.settings.figures and np.isfinite(report.embeddings).all():

@@ -1,10 +1,11 @@
-"""Requests to stop: Ctrl-C, SIGTERM, and the SIGUSR1 that SLURM sends before a time limit."""
+"""Requests to stop: Ctrl-C, SIGTERM, a closed terminal, and SLURM's SIGUSR1 before a time limit."""
 
 import signal
 from collections.abc import Callable
 from types import FrameType
 
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"
+SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
 
 
 class Stopped(KeyboardInterrupt):
@@ -17,7 +18,8 @@ class Stopped(KeyboardInterrupt):
 
 def _handle_all(handler: Callable[[int, FrameType | None], None]) -> None:
     for number in SIGNALS:
-        signal.signal(number, handler)
+        if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
+            signal.signal(number, handler)
 
 
 def stop_at_once() -> None:

@@ -1,6 +1,5 @@
 """Features of a whole corpus, in bounded memory."""
 
-import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
@@ -18,7 +17,6 @@ Result = TypeVar("Result")
 PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
 BATCH_SAMPLES = 320 * SAMPLE_RATE
 BATCH_ROWS = 64
-WIDEST_STRIDE = 8
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -72,15 +70,12 @@ def map_features(
 
 
 def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
-    """For each utterance, the frames to keep so that the corpus gives at most `limit`, evenly spaced."""
-    frames = table.length // FRAME
-    # Each utterance is counted from its own start. Further thinning runs on across utterances,
-    # so that a large corpus is not reduced to their first frames.
-    stride = int(np.clip(math.ceil(frames.sum() / limit), 1, WIDEST_STRIDE))
-    counts = -(-frames // stride)
-    one_in = max(1, math.ceil(counts.sum() / limit))
-    before = counts.cumsum() - counts
-    return [stride * np.arange(-n % one_in, count, one_in) for n, count in zip(before, counts, strict=True)]
+    """For each utterance, the frames to keep so that the corpus gives at most `limit`."""
+    # At random, since any even spacing would keep in step with some model's stride.
+    ends = (table.length // FRAME).cumsum()
+    kept = np.sort(np.random.default_rng(0).choice(ends[-1], min(limit, ends[-1]), replace=False))
+    parts = np.split(kept, np.searchsorted(kept, ends[:-1]))
+    return [part - first for part, first in zip(parts, [0, *ends[:-1]], strict=True)]
 
 
 def pick_frames(

@@ -1,0 +1,87 @@
+"""One .npy of features per utterance, in a folder that never mixes models or keeps stale features."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.data.files import atomic, write_atomically
+from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.data.table import Table, hash_texts
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import Extractor
+from cpc_speech.model.settings import FRAME, Layer
+from cpc_speech.validation.features import map_features
+
+NPY_HEADER_BYTES = 128
+# What each file was made from. A line is added once its file is whole, and an id's last line counts.
+ORIGIN = np.dtype([(name, "<i8") for name in ("id", "path", "content", "stamp")])
+
+
+class Extracted(NamedTuple):
+    written: int
+    kept: int  # were there already
+
+
+def extract(
+    model: Extractor, layer: Layer, identity: dict[str, Any], corpus: Corpus, out: Path, rank: int, ranks: int
+) -> Extracted:
+    check_writable(out, "out")
+    table, dim = corpus.table[rank::ranks], model.dim(layer)
+    with exclusive(out / f".lock-{rank}", f"another command is writing to {out}"):
+        _claim(out, identity | {"layer": layer})
+        done = _finished(out, table, dim)
+        todo = table[~done]
+        origins = _origins(todo)
+        for name in todo.id:  # or audio that has gone bad would keep its earlier features
+            (out / f"{name}.npy").unlink(missing_ok=True)
+
+        def write(row: int, blocks: Iterator[np.ndarray]) -> None:
+            shape = int(todo.end[row] - todo.start[row]) // FRAME, dim
+            # Not synced: a file that a power cut shortens has the wrong size, and is made again.
+            with atomic(out / f"{todo.id[row]}.npy", sync=False) as npy:
+                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+                np.lib.format.write_array_header_1_0(npy, header)
+                for block in blocks:
+                    npy.write(block.data)
+            journal.write(origins[row].tobytes())
+
+        with (out / f".origins-{rank}").open("ab", buffering=0) as journal:
+            journal.truncate(journal.tell() // ORIGIN.itemsize * ORIGIN.itemsize)
+            written = sum(1 for _ in map_features(write, model, layer, todo, corpus.bad_files))
+    return Extracted(written, int(done.sum()))
+
+
+def _claim(out: Path, identity: dict[str, Any]) -> None:
+    """A folder holds one model's features. `features.json` says whose."""
+    label = out / "features.json"
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
+        owner = json.loads(label.read_bytes())
+        if all(owner[key] == identity[key] for key in ("sha256", "layer")):
+            return
+    if any(out.glob("*.npy")):
+        raise InputError(f"{out} holds features of another model or layer: choose another out, or empty it")
+    write_atomically(label, json.dumps(identity, indent=2).encode())
+
+
+def _origins(table: Table) -> np.ndarray:
+    columns = hash_texts(table.id), hash_texts(table.file), table.keys(), table.stamp
+    return np.stack(columns, 1).view(ORIGIN)[:, 0]
+
+
+def _finished(out: Path, table: Table, dim: int) -> np.ndarray:
+    """Which utterances have features of their present audio. Edited or moved audio is done again."""
+    journals = sorted(out.glob(".origins-*"), key=lambda path: path.stat().st_mtime_ns)
+    made = {line[0]: line for path in journals for line in np.fromfile(path, ORIGIN).tolist()}
+    sizes = NPY_HEADER_BYTES + 4 * dim * (table.length // FRAME)
+    done = np.zeros(len(table), bool)
+    for row, now in enumerate(_origins(table).tolist()):
+        if (then := made.get(now[0])) and (file := out / f"{table.id[row]}.npy").exists():
+            if then[1] != now[1] and then[2] != now[2]:
+                raise InputError(f"{file} holds features of other audio with the same id: choose another out")
+            done[row] = then == now and file.stat().st_size == sizes[row]
+    return done
