@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	mkdir -p .venv/typed && ln -sfn ../.. .venv/typed/cpc_speech  # mypy goes by folder names
 	cd .venv/typed && ../bin/mypy --config-file cpc_speech/pyproject.toml
+	cd .venv/typed && ../bin/lint-imports --no-cache --config cpc_speech/pyproject.toml
 
 .venv/installed: requirements.txt
 	$(PYTHON) -m venv .venv

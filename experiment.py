@@ -1,96 +1,170 @@
-"""The Sacred experiment: it captures the checked config and owns the run folder."""
+"""`ex`, the Sacred experiment. Its config is the schema's, checked before a run exists."""
 
-import contextlib
-import io
 import logging
-import os
 import re
-import sys
 import warnings
+import zlib
+from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 with warnings.catch_warnings(action="ignore"):  # Sacred still imports pkg_resources
     from sacred import SETTINGS, Experiment
+    from sacred.config import chain_evaluate_config_scopes
     from sacred.run import Run
 
-from cpc_speech.commands import ALWAYS, COMMANDS, Job
-from cpc_speech.configs.resolve import fields, flatten
+from cpc_speech.commands import COMMANDS, Command, Job, check_used
+from cpc_speech.configs.resolve import (
+    RECIPES,
+    Flat,
+    as_meant,
+    check,
+    fields,
+    flatten,
+    nest,
+    read_assignment,
+    read_file,
+    recipe,
+)
 from cpc_speech.configs.schema import Config
-from cpc_speech.tracking.console import console
-from cpc_speech.tracking.observer import RunFolder
-from cpc_speech.tracking.provenance import git_state
-from cpc_speech.tracking.records import process_identity
+from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.tracking.console import errors_as_one_line, open_console
+from cpc_speech.tracking.session import record
+from cpc_speech.training.launch import own_place
+from cpc_speech.training.resume import continued
 
-log = logging.getLogger("cpc")
-
-PACKAGES = ("sacred", "torch", "torchaudio", "numpy", "soundfile", "soxr")
-
-
-def _experiment(name: str, config: Config, keys: set[str]) -> tuple[Experiment, dict[str, Any]]:
-    """An experiment that holds the defaults, and the updates that turn them into `config`."""
-    SETTINGS.DISCOVER_SOURCES = SETTINGS.DISCOVER_DEPENDENCIES = "none"
-    SETTINGS.CAPTURE_MODE = "no"  # tracking/console.py keeps cout.txt, free of progress bars
-    experiment = Experiment(name, save_git_info=False)
-    experiment.logger = logging.Logger("sacred", logging.CRITICAL)  # type: ignore[assignment]
-    defaults = Config().model_dump(include=keys)
-    experiment.add_config(defaults)
-    before = flatten(defaults)
-    after = flatten(config.model_dump(include=keys))
-    return experiment, {key: value for key, value in after.items() if value != before[key]}
+SETTINGS.DISCOVER_SOURCES = SETTINGS.DISCOVER_DEPENDENCIES = "none"
+SETTINGS.HOST_INFO.INCLUDE_GPU_INFO = (
+    False  # it crashes where nvidia-smi reports N/A; info.json names the GPU
+)
 
 
-def print_config(config: Config) -> None:
-    experiment, updates = _experiment("cpc-speech", config, set(Config.model_fields))
+class CheckedExperiment(Experiment):
+    """Adds strict types, resuming and refusal before a run exists. A user's own keys pass through."""
 
-    @experiment.pre_run_hook
-    def add_help(_run: Run) -> None:
-        _run.config_modifications.docs |= {key: field.description for key, field in fields().items()}
+    def run(
+        self,
+        command_name: str | None = None,
+        config_updates: dict[str, Any] | None = None,
+        named_configs: Sequence[str] = (),
+        info: dict[str, Any] | None = None,
+        meta_info: dict[str, Any] | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Run:
+        name, options, rank = command_name or "train", dict(options or {}), own_place().rank
+        command, mongo = COMMANDS.get(name), options.pop("--mongo_db", None)
+        with ExitStack() as stack:
+            console = stack.enter_context(open_console(quiet=rank > 0))
+            if "UPDATE" in options and not options["--debug"] and not options["--pdb"]:
+                stack.enter_context(errors_as_one_line(rank))
+            given = self._given(name, config_updates or {}, named_configs, options)
+            base = flatten(chain_evaluate_config_scopes(self.configurations, nest(given))[0])
+            config, parent = check(_known(given), _known(base)), None
+            options["--unobserved"] = options.get("--unobserved") or rank > 0
+            if command and command.tracked and not options["--unobserved"]:
+                _claim(config, stack)
+            if not rank and (name == "print_config" or (command and command.resumes)):
+                config, parent = continued(_known(given), config)
 
-    with contextlib.redirect_stdout(io.StringIO()) as text:
-        experiment.run("print_config", updates, options={"--force": True})
-    print(text.getvalue() if sys.stdout.isatty() else re.sub(r"\x1b\[\d+m", "", text.getvalue()), end="")
+            typed = flatten(config.model_dump())
+            updates = given | {
+                key: value for key, value in typed.items() if key in given or value != base[key]
+            }
+            recipes = [each for each in named_configs if each in self.named_configs]
+            # The schema has checked the updates, so Sacred's looser check is not needed.
+            run = self._create_run(name, nest(updates), recipes, info, meta_info, options | {"--force": True})
+            run.run_logger = _only_warnings
+            run.meta_info["options"] = {
+                flag: _without_password(word) for flag, word in options.items() if word
+            }
+            run.config_modifications.docs |= {key: field.description for key, field in fields().items()}
+            if not command:
+                run()
+                return run
+            hooked = {key: value for key, value in flatten(run.config).items() if key in typed}
+            # Sacred draws a seed, which only training needs.
+            seed = run.config["seed"] if command.resumes else config.seed or 0
+            config = check({"seed": seed}, hooked).model_copy(update={"fp16": config.fp16})
+            if not command.tracked:
+                run(config)
+                return run
+            job = command(config, parent)
+            own = {key: value for key, value in run.config.items() if key not in Config.model_fields}
+            run.config = job.config.model_dump(include=command.sections) | own
+            run(
+                job,
+                record(run, job.config, parent and (parent.folder, job.parent_step), mongo, console, stack),
+            )
+            return run
+
+    def _given(
+        self, name: str, updates: dict[str, Any], named: Sequence[str], options: dict[str, Any]
+    ) -> Flat:
+        """Recipes and files in order, then the updates."""
+        assigned = flatten(updates)
+        if "UPDATE" in options:  # as typed, since Sacred reads `2024_01` as a number
+            words = [read_assignment(word) for word in options["UPDATE"] if "=" in word]
+            assigned = {k: v if k in fields() else assigned.get(k, v) for w in words for k, v in w.items()}
+        if folder := options.pop("--file_storage", None):
+            assigned["log_dir"] = folder
+        own = {key for f in self.captured_functions for key in f.signature.arguments}
+        own |= {*chain_evaluate_config_scopes(self.configurations)[0], *(i.path for i in self.ingredients)}
+        own -= {*Config.model_fields, "config", "work", "open_trackers"}
+        assigned |= as_meant({key: value for key, value in assigned.items() if key.split(".")[0] not in own})
+
+        given: Flat = {}
+        for source in [*map(str, named), None]:
+            if source in self.named_configs:
+                settings = flatten(self.named_configs[source](preset=nest(given)))
+            else:
+                settings = read_file(source) if source else assigned
+            if name in COMMANDS:
+                check_used(name, source, settings)
+            given |= settings
+        return given
 
 
-def run_tracked(command: str, job: Job, name: str, comment: str | None) -> None:
-    """Open a run folder and its mirrors, and do the job in it."""
-    from cpc_speech.tracking.comet import Comet
-    from cpc_speech.tracking.tensorboard import TensorBoard
-    from cpc_speech.tracking.tracker import Mirror, Tracker
+def _known(settings: Flat) -> Flat:
+    return {key: value for key, value in settings.items() if key in fields()}
 
-    config = job.config
-    keys = {key.partition(".")[0] for key in (*ALWAYS, *COMMANDS[command].settings)}
-    experiment, updates = _experiment(name, config, keys)
-    for package in PACKAGES:
-        experiment.add_package_dependency(package, version(package))
-    observer = RunFolder(Path(config.log_dir))
-    experiment.observers.append(observer)
-    meta: dict[str, Any] = {"process": process_identity(), "git": git_state(), "comment": comment}
-    if job.parent:  # relative to the new folder, so that a log_dir can be moved whole
-        parent, step = job.parent
-        relative = os.path.relpath(parent.resolve(), Path(config.log_dir, "new").resolve())
-        meta["parent"] = {"id": parent.name, "folder": relative, "step": step}
 
-    def main(_run: Run) -> float | None:
-        folder = Path(observer.dir)
-        console.copy = folder / "cout.txt"
-        log.info("Run %s in %s", _run._id, folder)
-        # Taken out of the environment, which other trackers and child processes can see.
-        if url := os.environ.pop("CPC_MONGO_URL", None):
-            from cpc_speech.tracking.mongo import MongoMirror
+def _without_password(word: Any) -> Any:
+    return re.sub(r"//.*@", "//", word) if isinstance(word, str) else word
 
-            after_sacred.callback(MongoMirror(url, folder).close)
-        settings = flatten(config.model_dump(include=keys))
-        mirrors: list[Mirror] = [TensorBoard(folder / "tensorboard", settings)]
-        if config.comet:
-            mirrors.append(Comet(f"{name} {_run._id}", settings))
-        tracker = Tracker(folder, observer.curves, _run.info, mirrors)
-        after_sacred.callback(tracker.mirror, "close")
-        return job.work(tracker)
 
-    main.__name__ = command
-    experiment.command(main)
-    with contextlib.ExitStack() as after_sacred:
-        # The schema has checked the updates, so Sacred's looser check is not needed.
-        experiment.run(command, updates, meta_info=meta, options={"--force": True})
+def _claim(config: Config, stack: ExitStack) -> None:
+    check_writable(Path(config.log_dir), "log_dir")
+    if config.out:
+        check_writable(Path(config.out), "out")
+    if config.job:
+        lock = Path(config.log_dir, f".job-{zlib.crc32(config.job.encode()):x}")
+        stack.enter_context(exclusive(lock, f"job {config.job} is still running"))
+
+
+def _add_command(name: str, command: Command) -> None:
+    def tracked(work: Job, open_trackers: Any) -> float | None:
+        with open_trackers() as (folder, tracker):
+            return work.work(folder, tracker)
+
+    function: Any = tracked if command.tracked else lambda config: command(config)
+    function.__name__, function.__doc__ = name, command.help
+    ex.command(function, unobserved=not command.tracked)
+
+
+# How a run began and ended is said once, by the command.
+_only_warnings = logging.getLogger("cpc.sacred")
+_only_warnings.setLevel(logging.WARNING)
+_only_warnings.addFilter(lambda line: not line.getMessage().startswith(("Aborted after", "Failed after")))
+
+ex = CheckedExperiment("cpc-speech", save_git_info=False)
+ex.logger, ex.default_command = logging.getLogger("cpc"), "train"  # type: ignore[assignment]
+ex.add_config(nest(flatten(Config().model_dump()) | recipe("default") | {"log_dir": "logs"}))
+for _name, _path in RECIPES.items():
+    ex.add_named_config(_name, nest(recipe(_name)))
+    ex.named_configs[_name].__doc__ = _path.read_text("utf-8").splitlines()[0].lstrip("# ")
+for _name, _command in COMMANDS.items():
+    _add_command(_name, _command)
+for _package in ("sacred", "torch", "torchaudio", "numpy", "soundfile", "soxr", "av"):
+    ex.add_package_dependency(_package, version(_package))

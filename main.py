@@ -1,12 +1,29 @@
 """python main.py [COMMAND] with [RECIPE] key=value ...   (--help says more)"""
 
+import logging
+import signal
 import sys
 
-from cpc_speech.commands.cli import run_command_line
+from cpc_speech.commands.cli import check_quickly, help_text
+from cpc_speech.tracking.console import errors_as_one_line, open_console
+from cpc_speech.training.launch import keep_freed_memory, own_place
+from cpc_speech.training.signals import Stopped, stopping_at_once
 
 
-def main() -> None:
-    sys.exit(run_command_line(sys.argv[1:]))
+def main(argv: list[str] | None = None) -> None:
+    words, rank = sys.argv[1:] if argv is None else argv, own_place().rank
+    with open_console(quiet=rank > 0), stopping_at_once(), errors_as_one_line(rank):
+        try:
+            if {"-h", "--help"} & set(words):
+                return print(help_text())
+            words = check_quickly(words)
+            keep_freed_memory()
+            from cpc_speech.experiment import ex  # only now, since Sacred is slow to import
+
+            ex.run_commandline([sys.argv[0], *words])
+        except KeyboardInterrupt as stop:
+            logging.getLogger("cpc").info("Interrupted.")
+            sys.exit(128 + (stop.number if isinstance(stop, Stopped) else signal.SIGINT))
 
 
 if __name__ == "__main__":

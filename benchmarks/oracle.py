@@ -10,16 +10,18 @@ from torch import Tensor
 from benchmarks.plain import PlainCPC
 from cpc_speech.configs.schema import Config
 from cpc_speech.model import infonce
-from cpc_speech.model.cpc import Learner
-from cpc_speech.model.predictors import LinearPredictor
+from cpc_speech.model.cpc import CPC
+from cpc_speech.model.infonce import Contrastive
+from cpc_speech.model.layers.predictors import LinearPredictor
+from cpc_speech.model.objective import Inputs, mean
 from cpc_speech.training.hardware import Hardware
 
 
-def _as_plain(learner: Learner, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
+def _as_plain(objective: Contrastive, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
     """`read` of each of the product's weights, in the plain model's names and layouts."""
     plain = {}
-    for stream, loss in learner.losses.items():
-        own, encoder = {}, learner.model.encoders[stream]
+    for branch, loss in objective.losses.items():
+        own, encoder = {}, objective.model.encoders[branch]
         for index, conv in enumerate(encoder.layers):
             weight = read(conv.weight)
             own[f"convs.{index}.weight"] = weight.mT if weight.ndim == 3 else weight[..., None]
@@ -27,21 +29,18 @@ def _as_plain(learner: Learner, read: Callable[[Tensor], Tensor]) -> dict[str, T
         for prefix, module in [
             ("norms", encoder.norms),
             ("project", loss.project),
-            ("", learner.model.contexts[stream]),
+            ("", objective.model.contexts[branch]),
         ]:
             own |= {name: read(weight) for name, weight in module.named_parameters(prefix)}
         if isinstance(loss.predictor, LinearPredictor):
             maps = read(loss.predictor.maps.weight).chunk(loss.settings.steps)
             own |= {f"heads.{step}.weight": weight for step, weight in enumerate(maps)}
         else:
-            names = {"qkv": "self_attn.in_proj_", "output": "self_attn.out_proj.", "expand": "linear1."}
-            names |= {"contract": "linear2.", "norm1": "norm1.", "norm2": "norm2."}
             for name, stacked in loss.predictor.layers.named_parameters():
-                layer, kind = name.split(".")
                 for step, weight in enumerate(read(stacked)):
-                    key = f"heads.{step}.{names[layer]}{'bias' if kind == 'bias' else 'weight'}"
-                    own[key] = weight.T if kind == "weight" else weight[0]
-        plain |= {f"streams.{stream}.{name}": value.cpu().double() for name, value in own.items()}
+                    laid_out = weight.T if name.endswith("weight") else weight.squeeze(0)
+                    own[f"heads.{step}.{name.replace('gain', 'weight')}"] = laid_out
+        plain |= {f"branches.{branch}.{name}": value.cpu().double() for name, value in own.items()}
     return plain
 
 
@@ -60,7 +59,7 @@ def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float
     settings = config.loss.model_copy(update={"dropout": 0.0})
     model = config.model.model_copy(update={"dropout": 0.0})
     hardware.seed(0)
-    learner = Learner(model, settings).to(hardware.device)
+    objective = Contrastive(CPC(model), settings).to(hardware.device)
     # Bursts of noise, so that frames differ as they do in speech.
     audio = torch.randn(batch, config.data.window) * torch.rand(
         batch, config.data.window // 160
@@ -74,23 +73,23 @@ def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float
         return draws[-1]
 
     with mock.patch.object(infonce, "draw_candidates", recorded), hardware.autocast():
-        totals, _ = learner(*(x.to(hardware.device) for x in (audio, lengths, speakers)))
-    loss, scale = learner.mean(totals)[infonce.LOSS], 1024 if hardware.precision == "fp16" else 1
+        totals = objective(Inputs(*(x.to(hardware.device) for x in (audio, lengths, speakers))))
+    loss, scale = mean(totals["loss"]), 1024 if hardware.precision == "fp16" else 1
     (scale * loss).backward()
 
     time, chosen = config.data.window // config.model.hop, {}
-    for name, stream in settings.streams(config.model).items():
-        if stream.negatives_from == "window" and stream.negatives + 1 >= time:
+    for name, branch in settings.branches(config.model).items():
+        if branch.negatives_from == "window" and branch.negatives + 1 >= time:
             candidates = torch.arange(batch * time).view(batch, 1, time)
         else:
-            candidates = draws.pop(0)[0].cpu().view(batch, -1, min(stream.negatives + 1, batch * time))
-        chosen[name] = _negatives(candidates.expand(-1, stream.steps, -1), time, stream.offset + 1)
+            candidates = draws.pop(0)[0].cpu().view(batch, -1, min(branch.negatives + 1, batch * time))
+        chosen[name] = _negatives(candidates.expand(-1, branch.steps, -1), time, branch.offset + 1)
     plain = PlainCPC(model, settings).double()
-    plain.load_state_dict(dict(plain.named_buffers()) | _as_plain(learner, Tensor.detach))
+    plain.load_state_dict(dict(plain.named_buffers()) | _as_plain(objective, Tensor.detach))
     expected = plain(audio.double(), chosen)
     expected.backward()
 
-    ours = _as_plain(learner, lambda weight: weight.grad / scale)
+    ours = _as_plain(objective, lambda weight: weight.grad / scale)
     wanted, got = (
         torch.cat(x)
         for x in zip(

@@ -17,12 +17,36 @@ from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.model.settings import LossSettings, ModelSettings
 
 
-class PlainStream(nn.Module):
+class PlainTransformerLayer(nn.Module):
+    def __init__(self, dim: int, loss: LossSettings) -> None:
+        super().__init__()
+        stock = not loss.positions
+        self.qkv, self.output = nn.Linear(dim, 3 * dim, stock), nn.Linear(dim, dim, stock)
+        self.expand, self.contract = nn.Linear(dim, loss.feedforward), nn.Linear(loss.feedforward, dim)
+        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
+        self.positions = None if stock else nn.Parameter(torch.randn(dim // 8, loss.positions) / dim)
+        self.drop, self.drop_sum = nn.Dropout(loss.dropout), nn.Dropout(loss.dropout * stock)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = (y.unflatten(2, (8, -1)).transpose(1, 2) for y in self.qkv(x).chunk(3, 2))
+        times = torch.arange(x.shape[1], device=x.device)
+        ago, scores = times[:, None] - times, query @ key.mT
+        if self.positions is not None:
+            column = (self.positions.shape[1] - 1 - ago.clamp(min=0)).clamp(min=0)
+            scores = scores + (query @ self.positions).gather(3, column.expand_as(scores))
+        weights = (scores / query.shape[3] ** 0.5).masked_fill(ago < 0, -torch.inf).softmax(3)
+        x = self.norm1(
+            x + self.drop_sum(self.output((self.drop(weights) @ value).transpose(1, 2).flatten(2)))
+        )
+        return self.norm2(x + self.drop_sum(self.contract(self.drop(self.expand(x).relu()))))
+
+
+class PlainBranch(nn.Module):
     def __init__(self, channels: int, model: ModelSettings, loss: LossSettings) -> None:
         super().__init__()
         self.model, self.loss, width = model, loss, model.width
         self.convs = nn.ModuleList()
-        if model.hears_cepstra:
+        if model.uses_cepstra:
             angles = (
                 torch.arange(model.cepstra)[:, None] * (torch.arange(channels) + 0.5) * torch.pi / channels
             )
@@ -43,13 +67,13 @@ class PlainStream(nn.Module):
         self.heads = nn.ModuleList(
             nn.Linear(dim, loss.target_dim or width, bias=False)
             if loss.predictor == "linear"
-            else nn.TransformerEncoderLayer(dim, 8, loss.feedforward, loss.dropout, batch_first=True)
+            else PlainTransformerLayer(dim, loss)
             for _ in range(loss.steps)
         )
 
     def forward(self, x: Tensor, chosen: Tensor | None) -> Tensor:
         """`chosen` gives each prediction's negatives, `[steps, batch, origins, negatives]`."""
-        if self.model.hears_cepstra:
+        if self.model.uses_cepstra:
             x = self.dct @ x
         for index, conv in enumerate(self.convs):
             x = conv(x)[..., :-1] if conv.kernel_size == (2,) else conv(x)  # stride 1 pads one side only
@@ -69,18 +93,15 @@ class PlainStream(nn.Module):
         if chosen is None:
             count = min(self.loss.negatives, steps - 1 if self.loss.negatives_from == "window" else len(flat))
             negatives = flat[torch.randint(len(flat), (batch, origins, count), device=z.device)]
-        future = torch.full((origins, origins), -torch.inf, device=z.device, dtype=z.dtype).triu(1)
 
         total = 0
         for step, head in enumerate(self.heads):
-            guess = (
-                head(context) if self.loss.predictor == "linear" else head(context, future, is_causal=True)
-            )
+            prediction = head(context)
             positive = targets[:, 1 + self.loss.offset + step :][:, :origins]
             options = torch.cat(
                 [positive.unsqueeze(2), negatives if chosen is None else flat[chosen[step]]], 2
             )
-            scores = (options * guess.unsqueeze(2)).sum(3) / self.loss.temperature
+            scores = (options * prediction.unsqueeze(2)).sum(3) / self.loss.temperature
             total += (scores.logsumexp(2) - scores[..., 0]).mean()
         return total / len(self.heads)
 
@@ -90,16 +111,16 @@ class PlainCPC(nn.Module):
         super().__init__()
         self.mel = MelSpectrogram(16000, 400, hop_length=160, n_mels=80, center=False)
         self.on_mels = model.frontend == "logmel"
-        self.streams = nn.ModuleDict(
+        self.branches = nn.ModuleDict(
             {
-                name: PlainStream(80 if self.on_mels else 1, model.streams[name], settings)
-                for name, settings in loss.streams(model).items()
+                name: PlainBranch(80 if self.on_mels else 1, model.branches[name], settings)
+                for name, settings in loss.branches(model).items()
             }
         )
 
     def forward(self, audio: Tensor, chosen: dict[str, Tensor] | None = None) -> Tensor:
         x = (self.mel(F.pad(audio, (120, 120))) + 1e-6).log() if self.on_mels else audio.unsqueeze(1)
-        losses = [stream(x, chosen[name] if chosen else None) for name, stream in self.streams.items()]
+        losses = [branch(x, chosen[name] if chosen else None) for name, branch in self.branches.items()]
         return sum(losses) / len(losses)
 
 

@@ -1,87 +1,50 @@
-"""`runs`: a table of the runs in `log_dir`, with the settings in which they differ."""
+"""`runs`, `dashboard` and `sync`: the runs in `log_dir`."""
 
-import csv
-import json
 import logging
+import os
 import sys
-from datetime import timedelta
+import time
+import webbrowser
 from pathlib import Path
-from typing import Any
 
-from tabulate import tabulate
-
-from cpc_speech.configs.resolve import flatten, nearest
 from cpc_speech.configs.schema import Config
 from cpc_speech.model.errors import InputError
-from cpc_speech.tracking.records import Info, RunRecord, list_runs, skipping
+from cpc_speech.tracking.comparison import Row, compare_runs, render
 
 log = logging.getLogger("cpc")
 
-Row = dict[str, Any]
 
-
-def run(config: Config) -> None:
+def _log_dir(config: Config) -> Path:
     if not Path(config.log_dir).is_dir():
         raise InputError(f"log_dir {config.log_dir} does not exist")
-    rows = _sorted(_compare(list_runs(Path(config.log_dir))), config.runs.sort)
-    if config.runs.format == "json":
-        print(json.dumps(rows, indent=1))
-    elif config.runs.format == "csv":
-        csv.writer(sys.stdout).writerows(
-            [*map(list, rows[:1]), *([*map(_as_cell, row.values())] for row in rows)]
-        )
-    elif rows:
-        cells = [[_as_text(key, value) for key, value in row.items()] for row in rows]
-        print(tabulate(cells, list(rows[0]), disable_numparse=True))
-    else:
-        print(f"No runs in {config.log_dir}")
+    return Path(config.log_dir)
 
 
-def _compare(records: list[RunRecord]) -> list[Row]:
-    facts, settings, results = [], [], []
-    for record in records:
-        with skipping(record):
-            info, stored, run = record.read("info", Info), flatten(record.config), record.run
-            row = {"id": int(record.folder.name), "command": run.command, "status": record.status}
-            seconds = (record.last_seen - run.start_time).total_seconds()
-            facts.append(row | {"duration": round(seconds, 1), "step": info.step})
-            settings.append({key: value for key, value in stored.items() if key != "log_dir"})
-            results.append(dict(info.results))
-
-    first: Row = {}
-    differing = {
-        key for run in settings for key, value in run.items() if first.setdefault(key, value) != value
-    }
-    metrics = list({name: None for run in results for name in run})
-    return [
-        row
-        | {name: scores.get(name) for name in metrics}
-        | {key: given.get(key) for key in sorted(differing)}
-        for row, scores, given in zip(facts, results, settings, strict=True)
-    ]
+def runs(config: Config) -> list[Row]:
+    rows = compare_runs(_log_dir(config), config.runs.sort)
+    print(render(rows, config.runs.format))
+    return rows
 
 
-def _sorted(rows: list[Row], order: str) -> list[Row]:
-    column = order.removeprefix("-")
-    if rows and column not in rows[0]:
-        raise InputError(
-            f"runs.sort: there is no column {column}. Did you mean {nearest(column, list(rows[0]))}?"
-        )
+def dashboard(config: Config) -> None:
+    from tensorboard.program import TensorBoard, TensorBoardServerException
 
-    def key(row: Row) -> tuple[float, str]:
-        return (row[column], "") if isinstance(row[column], int | float) else (float("inf"), str(row[column]))
-
-    present = sorted((row for row in rows if row[column] is not None), key=key, reverse=order.startswith("-"))
-    return present + [row for row in rows if row[column] is None]
-
-
-def _as_cell(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if is_formula else value
+    board = TensorBoard()
+    board.configure(logdir=str(_log_dir(config)), host="127.0.0.1", port=config.port, load_fast="false")
+    try:
+        url = board.launch()
+    except TensorBoardServerException as error:
+        raise InputError(f"{error.msg}. Set port") from None
+    log.info("TensorBoard is at %s (Ctrl-C stops it)", url)
+    if sys.stdout.isatty():
+        webbrowser.open(url)
+    while True:
+        time.sleep(3600)
 
 
-def _as_text(column: str, value: Any) -> str:
-    if column == "duration":
-        return str(timedelta(seconds=round(value)))
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+def sync(config: Config) -> dict[str, int]:
+    from cpc_speech.tracking.mongo import copy_runs
+
+    if not (url := os.environ.get("CPC_MONGO_URL")):
+        raise InputError("set the environment variable CPC_MONGO_URL, as in mongodb://127.0.0.1/sacred")
+    return copy_runs(url, _log_dir(config))

@@ -5,12 +5,12 @@ Values stay text until the schema, which knows each one's type, reads them. That
 """
 
 import difflib
-import logging
 import re
 import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from functools import cache
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, reduce
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -21,8 +21,6 @@ from pydantic.fields import FieldInfo
 from cpc_speech.configs.schema import Config
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import Settings
-
-log = logging.getLogger("cpc")
 
 RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
 # These define the task, the order of the data, or what "best" means.
@@ -93,23 +91,54 @@ def _parse_yaml(text: str | bytes, source: str) -> Any:
         raise InputError(f"{source} is not valid YAML: {str(error).splitlines()[0]}") from None
 
 
-def _read_file(word: str) -> Flat:
-    path = RECIPES.get(word, Path(word))
+def nest(flat: Flat) -> dict[str, Any]:
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        reduce(lambda inner, section: inner.setdefault(section, {}), sections, nested)[name] = value
+    return nested
+
+
+@cache
+def recipe(name: str) -> Flat:
+    """A recipe's values. Any other than the default begins by switching the default's choices off."""
+    given = _read_yaml(RECIPES[name])
+    keys = [*given, *([] if name == "default" else recipe("default"))]
+    values = flatten(_validate(as_meant(given)).model_dump())
+    return {key: values[key] for key in keys}
+
+
+def read_file(word: str) -> Flat:
+    """The settings of a recipe or a config file."""
+    if word in RECIPES:
+        return recipe(word)
+    path = Path(word)
     if not path.is_file():
         if path.suffix:
             raise InputError(f"the config file {word} does not exist")
         raise InputError(f"{word!r} is not key=value, a config file or a recipe ({', '.join(RECIPES)})")
-    if path.stat().st_size > MAX_YAML_BYTES:
-        raise InputError(f"{word} is too large for a config file, whose limit is {MAX_YAML_BYTES:,} bytes")
-    content = _parse_yaml(path.read_bytes(), word)
-    if not content or not isinstance(content, dict):
-        raise InputError(f"{word} holds no settings: expected lines of `key: value`")
+    content = as_meant(_read_yaml(path))
     if content.keys() >= {"resume", "start_epoch", "job", "fp16"}:  # a stored config: all of a run, afresh
-        content |= {"resume": None, "start_epoch": None}
+        return as_stored(content)
+    return content
+
+
+def as_stored(stored: Flat) -> Flat:
+    """A run's settings. Those that were added since it ran are neutral."""
+    neutral = flatten(Config().model_dump())
+    return {key: neutral[key] for key in recipe("default")} | stored | {"resume": None, "start_epoch": None}
+
+
+def _read_yaml(path: Path) -> Flat:
+    if path.stat().st_size > MAX_YAML_BYTES:
+        raise InputError(f"{path} is too large for a config file, whose limit is {MAX_YAML_BYTES:,} bytes")
+    content = _parse_yaml(path.read_bytes(), str(path))
+    if not content or not isinstance(content, dict):
+        raise InputError(f"{path} holds no settings: expected lines of `key: value`")
     return flatten(content)
 
 
-def _read_assignment(word: str) -> Flat:
+def read_assignment(word: str) -> Flat:
     key, _, text = (part.strip() for part in word.partition("="))
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return {key: text[1:-1]}
@@ -132,6 +161,10 @@ def _as_meant(key: str, value: Any) -> Any:
         if inner := [name for name in keys if name.startswith(f"{key}.")]:
             raise InputError(f"{key} is a section: set its keys, such as {inner[0]}")
         raise InputError(f"there is no setting {key}. Did you mean {nearest(key, keys)}?")
+    if isinstance(value, list | tuple):
+        return [str(each) if isinstance(each, PathLike) else each for each in value]
+    if isinstance(value, PathLike) or (key in ("checkpoint", "resume", "init_from") and type(value) is int):
+        return str(value)
     if not isinstance(value, str):
         return value
     annotation = fields()[key].annotation
@@ -144,30 +177,21 @@ def _as_meant(key: str, value: Any) -> Any:
     return value
 
 
-def read_words(words: list[str]) -> Flat:
+def as_meant(settings: Flat) -> Flat:
+    return {key: _as_meant(key, value) for key, value in settings.items()}
+
+
+def read_words(words: Iterable[str]) -> Flat:
     """The settings that the user gave: recipes and files in order, then every `key=value`."""
     given: Flat = {}
     for word in sorted(words, key=lambda word: "=" in word):
-        settings = _read_assignment(word) if "=" in word else _read_file(word)
-        given |= {key: _as_meant(key, value) for key, value in settings.items()}
+        given |= as_meant(read_assignment(word)) if "=" in word else read_file(word)
     return given
 
 
-def check_used(command: str, used: tuple[str, ...], words: list[str], config: Config) -> None:
-    """Refuse settings that the command would ignore. A file may serve several commands."""
-    values, defaults = flatten(config.model_dump()), flatten(Config().model_dump())
-    for word in words:
-        is_file = "=" not in word and word not in RECIPES
-        foreign = [key for key in read_words([word]) if key not in used and key.partition(".")[0] not in used]
-        if foreign and not is_file:
-            raise InputError(f"{command} does not use {word if word in RECIPES else foreign[0]}")
-        if changed := [key for key in foreign if values[key] != defaults[key]]:
-            log.warning("%s does not use these settings of %s: %s", command, word, ", ".join(changed))
-
-
-def check(given: Flat, stored: Flat | None = None) -> Config:
-    """Lay the given settings over the defaults, or over those of the run that is continued."""
-    config = _validate({**(stored or {}), "fp16": None, **given})
+def check(given: Flat, base: Flat | None = None) -> Config:
+    """Lay the given settings over the default recipe, or over another base."""
+    config = _validate({**(base or recipe("default")), "fp16": None, **given})
     if config.fp16 is None:
         return config
     precision = "fp16" if config.fp16 else "fp32"
@@ -177,23 +201,19 @@ def check(given: Flat, stored: Flat | None = None) -> Config:
 
 
 def check_resumed(given: Flat, stored: Flat) -> Config:
-    config = check(given, stored | {"resume": None, "start_epoch": None})
+    config = check(given, as_stored({key: value for key, value in stored.items() if key in fields()}))
     for key, value in flatten(config.model_dump()).items():
-        if key.startswith(FIXED_ON_RESUME) and stored.get(key, value) != value:
+        if key.startswith(FIXED_ON_RESUME) and (before := stored.get(key, fields()[key].default)) != value:
             raise InputError(
-                f"{key} cannot change from {stored[key]} to {value} in a resumed run. "
+                f"{key} cannot change from {before} to {value} in a resumed run. "
                 "init_from= starts a new run from its weights"
             )
     return config
 
 
 def _validate(flat: Flat) -> Config:
-    nested: dict[str, Any] = {}
-    for key, value in flat.items():
-        section, _, name = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[name] = value
     try:
-        return Config.model_validate(nested)
+        return Config.model_validate(nest(flat))
     except ValidationError as error:
         faults = [(_key_at(fault["loc"]), fault["msg"]) for fault in error.errors()]
     key = faults[0][0]

@@ -1,8 +1,11 @@
-"""Every setting, with its type, range, default and help. Imports no torch."""
+"""Every setting, with its type, range, neutral default and help. Imports no torch."""
 
-from typing import Literal, Self, TypeVar
+import math
+import os
+from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -17,19 +20,24 @@ from cpc_speech.model.settings import SAMPLE_RATE, Layer, LossSettings, ModelSet
 DEFAULT_EPOCHS = 20
 MAX_STEP_HOURS = 4
 
+ClassName = Annotated[
+    str,
+    Field(pattern=r".:\w+$"),
+    AfterValidator(lambda name: os.path.abspath(os.path.expanduser(name)) if ".py:" in name else name),
+]
 Part = TypeVar("Part", bound=Settings)
 
 
 class OptimSettings(Settings):
-    schedule: Literal["cosine", "constant"] = "cosine"
+    schedule: Literal["cosine", "constant"] = "constant"
     """warm-up, and a cosine decay to zero at the run's limit; or learning_rate throughout"""
     warmup: NonNegativeInt = 100
     """steps of the cosine schedule's warm-up, at most half the run"""
-    decay_epochs: PositiveFloat | None = 20
+    decay_epochs: PositiveFloat | None = None
     """the cosine decay takes at most the last this many epochs (or 1,000 steps); None is the whole run"""
-    weight_decay: NonNegativeFloat = 0.3
+    weight_decay: NonNegativeFloat = 0
     """AdamW's weight decay, on matrices only"""
-    clip: PositiveFloat | None = 1.0
+    clip: PositiveFloat | None = None
     """the largest gradient norm; None turns clipping off"""
     accumulate: PositiveInt = 1
     """batches per process whose gradients are averaged in one step"""
@@ -43,10 +51,10 @@ class OptimSettings(Settings):
 
 class AugmentSettings(Settings):
     side: Literal["context", "both"] = "context"
-    """whether the targets hear the augmented audio too"""
+    """whether the targets come from the augmented audio too"""
     probability: float = Field(0.8, gt=0, le=1)
     """the chance that each effect is applied to a window"""
-    speed: float = Field(0.1, ge=0, le=0.5)
+    speed: float = Field(0, ge=0, le=0.5)
     """the largest relative change of speed, and so of pitch; always on both sides"""
     pitch: float = Field(0, ge=0, le=12)
     """the largest pitch shift, in semitones"""
@@ -75,14 +83,14 @@ class ValidationSettings(Settings):
     """the most speakers that the classifier tells apart"""
     figures: bool = True
     """draw t-SNE, the projector's embeddings and the held-out clips"""
-    best: Literal["loss.valid", "accuracy.valid", "speaker.accuracy"] = "loss.valid"
-    """the metric that chooses best.safetensors"""
+    best: Text = "loss.valid"
+    """the held-out metric that chooses best.safetensors, such as speaker.accuracy"""
     best_is: Literal["auto", "min", "max"] = "auto"
-    """its direction; auto is min for a loss and max for an accuracy"""
+    """its direction; auto is max for an accuracy and otherwise min"""
 
-    @property
-    def higher_is_better(self) -> bool:
-        return self.best != "loss.valid" if self.best_is == "auto" else self.best_is == "max"
+    def prefers(self, value: float, best: float | None) -> bool:
+        higher = "accuracy" in self.best if self.best_is == "auto" else self.best_is == "max"
+        return math.isfinite(value) and (best is None or (value > best if higher else value < best))
 
 
 class ProbeSettings(Settings):
@@ -151,6 +159,8 @@ class CommonSettings(Settings):
     """auto is a GPU if there is one"""
     comet: bool = False
     """mirror the run to Comet, which its own COMET_* variables configure"""
+    network: ClassName | None = None
+    """your own subclass of CPC, as FILE.py:Class or module:Class"""
     data: DataSettings = Field(default_factory=DataSettings)
     """reading audio"""
 
@@ -192,9 +202,9 @@ class Intervals(Settings):
 class TrainingSettings(Limits, Intervals):
     valid_corpus: Sources = None
     """the held-out set; None holds out a twentieth of corpus"""
-    batch_size: PositiveInt | Literal["auto"] = 32
+    batch_size: PositiveInt | Literal["auto"] = 8
     """windows per batch and process; auto is the most that fit on the GPU"""
-    learning_rate: PositiveFloat = 4e-3
+    learning_rate: PositiveFloat = 2e-4
     """AdamW's peak learning rate"""
     num_workers: int | None = Field(None, ge=0, le=256)
     """loader processes; None is 0 on a CPU and up to 8 on a GPU"""
@@ -210,6 +220,8 @@ class TrainingSettings(Limits, Intervals):
     """a name: continues the newest unfinished run of that name, if there is one"""
     init_from: Text | None = None
     """a run id, run folder or model file whose weights a new run starts from"""
+    objective: ClassName | None = None
+    """your own subclass of Objective, as FILE.py:Class or module:Class"""
     model: ModelSettings = Field(default_factory=ModelSettings)
     """the network"""
     loss: LossSettings = Field(default_factory=LossSettings)

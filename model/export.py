@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .cpc import CPC
-from .frontend import LogMel
-from .settings import FRAME, MEL_WINDOW, SAMPLE_RATE, Layer
+from .layers.frontend import LogMel
+from .settings import FRAME, MEL_WINDOW, SAMPLE_RATE, Layer, ModelSettings
 
 
 class RealLogMel(LogMel):
     """ONNX has no complex numbers, so the Fourier transform becomes a convolution."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(settings)
         basis = torch.fft.rfft(torch.diag(self.mel.spectrogram.window.double()))
         self.basis = torch.cat([basis.real, basis.imag], 1).T[:, None].float()
 
@@ -39,7 +39,7 @@ class _OneLayer(nn.Module):
 def to_onnx(model: CPC, layer: Layer) -> bytes:
     model = copy.deepcopy(model).cpu()
     if isinstance(model.frontend, LogMel):
-        frontend = RealLogMel()
+        frontend = RealLogMel(model.settings)
         frontend.load_state_dict(model.frontend.state_dict())
         model.frontend = frontend
     graph = io.BytesIO()

@@ -1,5 +1,7 @@
 """The one path from audio to features: whole, batched, in chunks or streamed."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from typing import Any, get_args
 
@@ -10,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .audio import read_audio, to_model_rate
-from .convolution import for_short_chunks
 from .errors import InputError
+from .layers.convolution import for_short_chunks
 from .settings import FRAME, SAMPLE_RATE, Layer
 
 SAMPLES_AT_ONCE = 30 * SAMPLE_RATE  # over the whole batch; bounds memory
@@ -21,18 +23,18 @@ FEW_SAMPLES = 8
 class Extractor(nn.Module):
     """Anything that makes features: a local encoding of the audio, then a causal summary of it."""
 
-    hop: int  # samples per encoded step
-    reach: tuple[int, int]  # samples before and after its own that a step depends on
+    hop: int  # samples per encoded position
+    reach: tuple[int, int]  # samples before and after its own that a position depends on
 
     def encode(self, audio: Tensor) -> list[Tensor]:
-        """`[batch, steps * hop]` to one `[batch, steps, width]` per stream."""
+        """`[batch, positions * hop]` to one `[batch, positions, width]` per branch."""
         raise NotImplementedError
 
     def summarise(self, codes: list[Tensor], state: Any) -> tuple[list[Tensor], Any]:
         return codes, state
 
-    def join(self, streams: list[Tensor]) -> Tensor:
-        return torch.cat(streams, 2)
+    def join(self, branches: list[Tensor]) -> Tensor:
+        return torch.cat(branches, 2)
 
     def dim(self, layer: Layer = "context") -> int:
         with torch.no_grad():
@@ -47,9 +49,9 @@ class Extractor(nn.Module):
         """The most samples past a frame's end that it depends on."""
         return self.hop - FRAME + self.reach[1]
 
-    def frames(self, audio: Tensor, steps: slice, layer: Layer, state: Any) -> tuple[Tensor, Any]:
+    def frames(self, audio: Tensor, positions: slice, layer: Layer, state: Any) -> tuple[Tensor, Any]:
         check_layer(layer)
-        outputs = [code[:, steps] for code in self.encode(audio)]
+        outputs = [code[:, positions] for code in self.encode(audio)]
         if layer == "context":
             outputs, state = self.summarise(outputs, state)
         joined = self.join(outputs)
@@ -85,6 +87,20 @@ class Extractor(nn.Module):
         return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
 
 
+@contextmanager
+def evaluating(model: Extractor) -> Iterator[None]:
+    """Evaluation mode and full float32, with the caller's modes restored afterwards."""
+    # TF32, cuDNN's default, would make features depend on how the audio was batched.
+    cudnn: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn] * (model.device.type == "cuda")  # type: ignore[attr-defined]
+    with ExitStack() as restore, torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+        if model.training:
+            restore.callback(model.eval().train)
+        for backend in cudnn:
+            restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
 def check_layer(layer: str) -> None:
     if layer not in get_args(Layer):
         raise InputError(f"layer must be 'context' or 'encoder', not {layer!r}")
@@ -114,7 +130,7 @@ class BatchStream:
         check_layer(layer)
         self.extractor, self.layer = extractor, layer
         self.buffer = np.zeros((batch, 0), np.float32)
-        self.history = 0  # samples at the buffer's start whose steps are already out
+        self.history = 0  # samples at the buffer's start whose positions are already out
         self.state: Any = None
         self.ended = False
 
@@ -139,14 +155,12 @@ class BatchStream:
             self.buffer = self.buffer[:, end - self.history :]
         return (blocks[0] if len(blocks) == 1 else np.concatenate(blocks, 1))[:, :frames]
 
-    @torch.inference_mode()
     def _run(self, end: int, needed: int) -> np.ndarray:
         audio = torch.from_numpy(self.buffer[:, :needed]).to(self.extractor.device)
-        steps = slice(self.history // self.extractor.hop, end // self.extractor.hop)
-        # TF32, cuDNN's default, would make features depend on how the audio was batched.
-        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        positions = slice(self.history // self.extractor.hop, end // self.extractor.hop)
+        with evaluating(self.extractor):
             audio = F.pad(audio, (0, needed - audio.shape[1]))
-            frames, self.state = self.extractor.frames(audio, steps, self.layer, self.state)
+            frames, self.state = self.extractor.frames(audio, positions, self.layer, self.state)
         result = frames.contiguous().cpu().numpy()
         if not np.isfinite(result).all():
             raise InputError("the model gives features that are not finite: its weights are damaged")

@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor, nn
 
-from .predictors import PREDICTORS
+from .cpc import CPC
+from .layers.predictors import PREDICTORS
+from .objective import Inputs, Objective, Totals, mean, total
 from .settings import LossSettings
 
-# The rows of the totals that the loss returns. Each has one column per predicted step.
+# The rows of the sums that the loss returns. Each has one column per predicted step.
 COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)
 FEW = 32  # so few candidates are cheap to draw for each step, and one set alone would be noisy
 TIE = 1e-5  # scores this close differ by rounding error alone
 
 
 def draw_candidates(valid: Tensor, pools: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Draw `count` distinct steps for each window, uniformly from the valid steps of its pool.
+    """Draw `count` distinct positions for each window, uniformly from the valid positions of its pool.
 
     `valid` is `[batch, time]`; windows with equal `pools` share one. Returns indices into the
     flattened batch, `[batch, count]`, and each pool's size. Draws beyond that size are repeats.
@@ -21,9 +23,9 @@ def draw_candidates(valid: Tensor, pools: Tensor, count: int) -> tuple[Tensor, T
     pools = (pools[:, None] > pools).sum(1)  # renumbered from 0
     keys = (pools[:, None] << 31) + torch.randint(1 << 31, valid.shape, device=valid.device)
     shuffled = keys.masked_fill(~valid, 1 << 62).flatten().argsort()
-    steps = valid.sum(1)
-    first = ((pools[:, None] > pools) * steps).sum(1, keepdim=True)
-    size = ((pools[:, None] == pools) * steps).sum(1, keepdim=True)
+    counts = valid.sum(1)
+    first = ((pools[:, None] > pools) * counts).sum(1, keepdim=True)
+    size = ((pools[:, None] == pools) * counts).sum(1, keepdim=True)
     start = torch.randint(1 << 31, first.shape, device=valid.device)
     picks = first + (start + torch.arange(count, device=valid.device)) % size.clamp(min=1)
     return shuffled[picks.clamp(max=len(shuffled) - 1)], size[:, 0]
@@ -34,23 +36,23 @@ class InfoNCE(nn.Module):
 
     A window draws sets of `negatives + 1` distinct candidates. Each prediction puts its positive in
     place of one of them: the positive's own copy if it was drawn, else the last. What remains
-    is a uniform sample of the other steps.
+    is a uniform sample of the other positions.
     """
 
     def __init__(self, context_dim: int, width: int, settings: LossSettings) -> None:
         super().__init__()
-        assert isinstance(settings.offset, int), "resolved by LossSettings.streams"
+        assert isinstance(settings.offset, int), "resolved by LossSettings.branches"
         self.settings, self.nearest = settings, settings.offset + 1
         self.project = nn.Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
         self.predictor = PREDICTORS[settings.predictor](context_dim, settings.target_dim or width, settings)
 
-    def score(self, guesses: Tensor, targets: Tensor) -> Tensor:
+    def score(self, predictions: Tensor, targets: Tensor) -> Tensor:
         """`[batch, steps, time, candidates]` from `[batch, 1 or steps, candidates, dim]`."""
-        rows = guesses.reshape(*targets.shape[:2], -1, guesses.shape[3])
-        return (rows @ (targets / self.settings.temperature).mT).view(*guesses.shape[:3], -1)
+        rows = predictions.reshape(*targets.shape[:2], -1, predictions.shape[3])
+        return (rows @ (targets / self.settings.temperature).mT).view(*predictions.shape[:3], -1)
 
     def _draw(self, targets: Tensor, valid: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The candidates, each pool's size, and the slot that each step takes as a positive."""
+        """The candidates, each pool's size, and the slot that each position takes as a positive."""
         (batch, time), steps = valid.shape, self.settings.steps
         rows = torch.arange(batch, device=valid.device)
         pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}
@@ -65,21 +67,21 @@ class InfoNCE(nn.Module):
         return candidates, size, first_match.expand(-1, steps, -1, -1)
 
     def forward(self, z: Tensor, context: Tensor, lengths: Tensor, speakers: Tensor) -> Tensor:
-        """Return the totals. `lengths` counts each window's steps that are not padding."""
+        """Return the sums. `lengths` counts each window's positions that are not padding."""
         batch, time, _ = z.shape
         origins = time - self.nearest - self.settings.steps + 1
         times = torch.arange(time, device=z.device)
         ahead = times[self.nearest :].unfold(0, origins, 1)  # [steps, origins]: each target's time
         valid = times < lengths[:, None]
-        targets, guesses = self.project(z), self.predictor(context[:, :origins]).contiguous()
-        own, positions = self.score(guesses, targets[:, None]), ahead.expand(batch, -1, -1)[..., None]
+        targets, predictions = self.project(z), self.predictor(context[:, :origins]).contiguous()
+        own, positions = self.score(predictions, targets[:, None]), ahead.expand(batch, -1, -1)[..., None]
 
         if self.settings.negatives_from == "window" and self.settings.negatives + 1 >= time:
             scores, size, slot = own.float(), lengths, positions  # the whole window competes
         else:
             candidates, size, slots = self._draw(targets, valid, speakers)
             slot = slots.gather(2, positions)
-            scores = self.score(guesses, candidates).scatter(3, slot, own.gather(3, positions)).float()
+            scores = self.score(predictions, candidates).scatter(3, slot, own.gather(3, positions)).float()
 
         count = scores.shape[3]
         size = size.clamp(1, count)[:, None, None]
@@ -92,3 +94,33 @@ class InfoNCE(nn.Module):
             correct = leading.gather(3, slot)[..., 0] / leading.sum(3)
         terms = torch.broadcast_tensors(torch.ones_like(losses), losses, correct, size.log(), 1 / size)
         return torch.where(valid[:, ahead], torch.stack(terms), 0).sum((1, 3))
+
+
+def name_sums(branches: dict[str, Tensor]) -> Totals:
+    """Each branch counts equally. Accuracies per predicted step are the main branch's."""
+    main, summed = branches["main"], {name: sums.sum(1) for name, sums in branches.items()}
+    count = summed["main"][COUNT].detach()
+    shares = [mean(total(sums, sums[COUNT].expand_as(sums))) for sums in summed.values()]
+    pooled = torch.stack(shares).mean(0) * count
+    rows = {"loss": LOSS, "loss.chance": CHANCE_LOSS, "accuracy": CORRECT, "accuracy.chance": CHANCE_CORRECT}
+    totals = {name: total(pooled[row], count) for name, row in rows.items()}
+    if len(branches) > 1:
+        totals |= {f"loss.{name}": total(sums[LOSS], sums[COUNT]) for name, sums in summed.items()}
+    totals["prediction.step"] = total(main[CORRECT], main[COUNT])
+    return totals | {"prediction.chance": total(summed["main"][CHANCE_CORRECT], count)}
+
+
+class Contrastive(Objective):
+    """InfoNCE on each branch: contexts, from the augmented audio if there is any, predict the codes."""
+
+    def __init__(self, model: CPC, settings: LossSettings) -> None:
+        super().__init__(model, settings)
+        sizes, losses = model.settings.branches, settings.branches(model.settings).items()
+        self.losses = nn.ModuleDict({n: InfoNCE(sizes[n].context_dim, sizes[n].width, s) for n, s in losses})
+
+    def forward(self, batch: Inputs) -> Totals:
+        model, lengths = self.model, batch.lengths // self.model.hop
+        codes = model.encode(batch.audio)
+        contexts, _ = model.summarise(codes if batch.augmented is None else model.encode(batch.augmented))
+        branches = zip(self.losses.items(), codes, contexts, strict=True)
+        return name_sums({name: loss(z, c, lengths, batch.speakers) for (name, loss), z, c in branches})

@@ -1,4 +1,7 @@
-"""Settings of the network and its loss. The defaults are the default recipe."""
+"""Settings of the network and its loss. Defaults are neutral: each extra is off.
+
+A position is one output of the encoder, `model.stride` frames long.
+"""
 
 from typing import Literal, Self
 
@@ -8,6 +11,7 @@ SAMPLE_RATE = 16_000
 FRAME = 160  # samples per frame of features
 FRAMES_PER_SECOND = SAMPLE_RATE // FRAME
 MELS, MEL_WINDOW = 80, 400
+MEL_REACH = (MEL_WINDOW - FRAME) // 2
 WAVEFORM_STRIDES = (5, 4, 2, 2, 2)
 HEADS = 8
 
@@ -26,15 +30,15 @@ class Settings(BaseModel):
 class ModelSettings(Settings):
     frontend: Literal["logmel", "waveform"] = "logmel"
     """80 log-mels, or the CPC paper's five convolutions over the waveform"""
-    cepstra: int = Field(16, ge=0, le=MELS)
-    """cepstral coefficients of the log-mels that the main stream hears; 0 gives it the log-mels"""
-    stride: int = Field(2, ge=1, le=8)
-    """frames of 10 ms per step inside the network; features always come at 100 a second"""
+    cepstra: int = Field(0, ge=0, le=MELS)
+    """cepstral coefficients of the log-mels that the main branch takes; 0 gives it the log-mels"""
+    stride: int = Field(1, ge=1, le=8)
+    """frames of 10 ms per position inside the network; features always come at 100 a second"""
     width: int = Field(256, ge=1, le=8192)
     """channels of the encoder"""
-    frame_layers: int = Field(2, ge=0, le=64)
+    frame_layers: int = Field(0, ge=0, le=64)
     """per-frame layers after the encoder's convolutions"""
-    norm: bool = True
+    norm: bool = False
     """normalise each frame's channels in every encoder layer"""
     context: Context = "lstm"
     """the context network"""
@@ -43,13 +47,17 @@ class ModelSettings(Settings):
     context_layers: int = Field(1, ge=1, le=64)
     """depth of the context network"""
     span: int = Field(64, ge=1, le=4096)
-    """steps that a transformer or average context looks back over, the current one included"""
-    dropout: float = Field(0.2, ge=0, lt=1)
+    """positions that a transformer or average context looks back over, the current one included"""
+    dropout: float = Field(0, ge=0, lt=1)
     """dropout on the context network's input"""
-    voice_dim: int = Field(20, ge=0, le=8192)
-    """features from a second stream that learns who is speaking; 0 leaves it out"""
+    voice_dim: int = Field(0, ge=0, le=8192)
+    """features from a second branch that learns who is speaking; 0 leaves it out"""
     voice_span: int = Field(200, ge=1, le=4096)
-    """steps that the voice stream averages over"""
+    """positions that the voice branch averages over"""
+    voice_gain: PositiveFloat = 0.1
+    """the voice branch's scale in the features; small, so that distances between frames follow the phones"""
+    mel_floor: PositiveFloat = 1e-6
+    """added to the mel energies before their logarithm"""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
@@ -58,25 +66,25 @@ class ModelSettings(Settings):
         return self
 
     @property
-    def hears_cepstra(self) -> bool:
+    def uses_cepstra(self) -> bool:
         return self.frontend == "logmel" and self.cepstra > 0
 
     @property
     def hop(self) -> int:
-        """Samples per step."""
+        """Samples per position."""
         return FRAME * self.stride
 
     @property
     def strides(self) -> tuple[int, ...]:
         """Of the encoder's convolutions. Each kernel is twice its stride."""
-        if self.frontend == "logmel":
+        if self.frontend != "waveform":
             return (self.stride,)
         return WAVEFORM_STRIDES if self.stride == 1 else (*WAVEFORM_STRIDES, self.stride)
 
     @property
     def reach(self) -> tuple[int, int]:
-        """Samples before and after a step's own that its encoding depends on."""
-        hop, before = (FRAME, (MEL_WINDOW - FRAME) // 2) if self.frontend == "logmel" else (1, 0)
+        """Samples before and after a position's own that its encoding depends on."""
+        hop, before = (1, 0) if self.frontend == "waveform" else (FRAME, MEL_REACH)
         after = before
         for stride in self.strides:
             before += (stride + 1) // 2 * hop
@@ -85,7 +93,7 @@ class ModelSettings(Settings):
         return before, after
 
     @property
-    def streams(self) -> dict[str, Self]:
+    def branches(self) -> dict[str, Self]:
         """The networks that run side by side on the front end's output."""
         if not self.voice_dim:
             return {"main": self}
@@ -103,28 +111,30 @@ class ModelSettings(Settings):
 class LossSettings(Settings):
     predictor: Literal["linear", "transformer", "shared_transformer"] = "linear"
     """one linear map per step, one transformer layer per step, or one layer shared by linear maps"""
-    steps: int = Field(4, ge=1, le=256)
-    """how many future steps are predicted"""
-    offset: NonNegativeInt | Literal["auto"] = 2
-    """steps skipped before the first target; auto skips those whose audio overlaps the context's"""
+    steps: int = Field(12, ge=1, le=256)
+    """how many future positions are predicted"""
+    offset: NonNegativeInt | Literal["auto"] = 0
+    """positions skipped before the first target; auto skips those whose audio overlaps the context's"""
     negatives: PositiveInt = 128
-    """negatives per prediction, or every other step of the pool where that is fewer"""
-    negatives_from: Literal["window", "speaker", "batch"] = "window"
-    """the pool of the main stream's negatives; the voice stream's is the batch"""
-    target_dim: int = Field(64, ge=0, le=8192)
+    """negatives per prediction, or every other position of the pool where that is fewer"""
+    negatives_from: Literal["window", "speaker", "batch"] = "batch"
+    """the pool of the main branch's negatives; the voice branch's is the batch"""
+    target_dim: int = Field(0, ge=0, le=8192)
     """project targets to this width; 0 predicts the encoder's output itself"""
-    temperature: PositiveFloat = 8.0
+    temperature: PositiveFloat = 1.0
     """scores are dot products divided by this"""
     feedforward: int = Field(2048, ge=1, le=65536)
     """hidden width of a transformer predictor"""
-    dropout: float = Field(0.35, ge=0, lt=1)
+    positions: int = Field(0, ge=0, le=4096)
+    """a transformer predictor's learned relative positions, as in CPC_audio; 0 is PyTorch's layer"""
+    dropout: float = Field(0, ge=0, lt=1)
     """dropout on a linear predictor's input, or within a transformer predictor"""
 
     def skipped(self, model: ModelSettings) -> int:
         return -(-sum(model.reach) // model.hop) if self.offset == "auto" else self.offset
 
-    def streams(self, model: ModelSettings) -> dict[str, Self]:
-        """The loss of each of the model's streams."""
+    def branches(self, model: ModelSettings) -> dict[str, Self]:
+        """The loss of each of the model's branches."""
         main = self.model_copy(update={"offset": self.skipped(model)})
         if not model.voice_dim:
             return {"main": main}

@@ -12,12 +12,13 @@ import safetensors
 import safetensors.torch
 import torch
 
-from .cpc import CPC, Learner
+from .cpc import CPC
 from .errors import InputError
+from .objective import Objective
 from .settings import LossSettings, ModelSettings
 
 FORMAT = "cpc-speech"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_WEIGHTS = 500_000_000
 
 log = logging.getLogger("cpc")
@@ -50,49 +51,71 @@ def check_version(version: int, path: Path) -> None:
 @dataclass(frozen=True)
 class ModelFile:
     path: Path
-    learner: Learner
+    model: CPC
     step: int
     seen: np.ndarray  # keys of the utterances that it was trained on
+    loss: LossSettings
+    loss_weights: dict[str, torch.Tensor]  # the objective's own, such as the predictors
 
     @property
     def digest(self) -> str:
-        """Identifies the network's weights and settings."""
-        digest = hashlib.sha256(self.learner.model.settings.model_dump_json().encode())
-        for tensor in self.learner.model.state_dict().values():
+        """Identifies the network's weights, and the settings that the file holds."""
+        digest = hashlib.sha256(self.model.settings.model_dump_json(exclude_unset=True).encode())
+        for tensor in self.model.state_dict().values():
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()
 
 
-def serialise_model(learner: Learner, step: int, seen: np.ndarray) -> bytes:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in learner.state_dict().items()}
+def serialise_model(objective: Objective, step: int, seen: np.ndarray) -> bytes:
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in objective.state_dict().items()}
     tensors["seen"] = torch.tensor(seen)
     metadata = {
+        "network": type(objective.model).__name__,
         "checksum": _checksum(tensors),
         "format": FORMAT,
         "format_version": str(FORMAT_VERSION),
-        "model": learner.model.settings.model_dump_json(),
-        "loss": learner.settings.model_dump_json(),
+        "model": objective.model.settings.model_dump_json(),
+        "loss": objective.settings.model_dump_json(),
         "step": str(step),
     }
     return safetensors.torch.save(tensors, metadata)
 
 
-def _read_run(folder: Path) -> ModelFile:
+def load_weights(model: CPC, content: bytes) -> None:
+    """From what `serialise_model` gave."""
+    tensors = safetensors.torch.load(content)
+    model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
+
+
+def _read_run(folder: Path, network: type[CPC] | None) -> ModelFile:
     """The best model, or the last one if no trained model has been validated."""
     best, last = folder / "best.safetensors", folder / "last.safetensors"
-    if best.exists() and (file := read_model_file(best)).step:
+    if best.exists() and (file := read_model_file(best, network)).step:
         return file
     if not last.exists():
         raise InputError(f"{folder} holds no trained model: no best.safetensors past step 0, and no last one")
     log.warning("%s has no validated model: using its last one.", folder)
-    return read_model_file(last)
+    return read_model_file(last, network)
 
 
-def read_model_file(path: str | PathLike[str]) -> ModelFile:
+def _build(tensors: dict[str, torch.Tensor], metadata: dict[str, str], network: type[CPC]) -> CPC:
+    """Takes the network's weights out of `tensors`."""
+    settings = ModelSettings.model_validate_json(metadata["model"])
+    own = {name[6:]: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
+    expected = check_size(lambda: network(settings)).state_dict()
+    if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in own.items()}:
+        raise ValueError("its weights do not match its settings")
+    with torch.random.fork_rng(devices=[]):
+        model = network(settings)
+    model.load_state_dict(own)
+    return model.eval()
+
+
+def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None) -> ModelFile:
     """Read a model file, or the best model of a run folder."""
     path = Path(path)
     if path.is_dir():
-        return _read_run(path)
+        return _read_run(path, network)
     if not path.is_file():
         raise InputError(f"the model file {path} does not exist")
     if path.suffix == ".pt":
@@ -108,16 +131,11 @@ def read_model_file(path: str | PathLike[str]) -> ModelFile:
             raise ValueError("its weights do not match their checksum")
         if spoiled := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
             raise ValueError(f"{spoiled[0]} holds NaN or infinite values")
-        seen = tensors.pop("seen").numpy()
-        model = ModelSettings.model_validate_json(metadata["model"])
+        if (name := metadata.get("network", "CPC")) != (network or CPC).__name__:  # a file never imports code
+            raise InputError(f"{path} holds a network of the class {name}: set network to that class")
+        model, seen = _build(tensors, metadata, network or CPC), tensors.pop("seen").numpy()
         loss = LossSettings.model_validate_json(metadata["loss"])
-        expected = check_size(lambda: Learner(model, loss)).state_dict()
-        if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in tensors.items()}:
-            raise ValueError("its weights do not match its settings")
-        with torch.random.fork_rng(devices=[]):
-            learner = Learner(model, loss)
-        learner.load_state_dict(tensors)
-        return ModelFile(path, learner.eval(), int(metadata["step"]), seen)
+        return ModelFile(path, model, int(metadata["step"]), seen, loss, tensors)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -125,6 +143,8 @@ def read_model_file(path: str | PathLike[str]) -> ModelFile:
         raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
 
 
-def load_model(path: str | PathLike[str], device: str | torch.device = "cpu") -> CPC:
+def load_model(
+    path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
+) -> CPC:
     """The network in a model file or run folder, ready for `features` and `stream`."""
-    return read_model_file(path).learner.model.to(device)
+    return read_model_file(path, network).model.to(device)

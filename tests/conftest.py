@@ -4,10 +4,9 @@ import signal
 import pytest
 import torch
 
-from cpc_speech.commands.cli import run_command_line
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.demo import demo_corpus
-from cpc_speech.training.signals import SIGNALS
+from cpc_speech.main import main
 from cpc_speech.training.stepper import Stepper
 from tests.helpers import TINY, Result
 
@@ -27,12 +26,11 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 def _run(words):
-    handlers = {number: signal.getsignal(number) for number in SIGNALS}
     try:
-        return run_command_line(list(map(str, words)))
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+        main(list(map(str, words)))
+    except SystemExit as stop:
+        return stop.code
+    return 0
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from safetensors.torch import load_file
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.corpus import load_corpus
-from cpc_speech.model.cpc import Learner
+from cpc_speech.model.cpc import CPC
+from cpc_speech.model.infonce import Contrastive
 
 ROOT = Path(__file__).resolve().parents[1]
 SPEECH = ROOT.parent / "shared" / "speech"
@@ -69,9 +70,9 @@ def config_of(*words):
     return check(read_words([*SMALL, *words]))
 
 
-def learner_of(*words):
+def objective_of(*words):
     config = config_of(*words)
-    return Learner(config.model, config.loss)
+    return Contrastive(CPC(config.model), config.loss)
 
 
 def table_of(source, audio_root=None, **settings):

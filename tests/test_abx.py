@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from cpc_speech.model import load_model
+from cpc_speech.api import Abx, AbxSettings, FeatureSource, load_corpus, load_model
 from cpc_speech.validation.dtw import dtw_distances
 from tests.helpers import read, write_corpus
 
@@ -68,3 +68,25 @@ def test_abx_from_phones_beats_chance(cpc, refused, trained):
     assert max(errors["model"].values()) < 0.4
     write_corpus()
     assert "needs phones" in refused("abx", f"checkpoint={trained}", "corpus=corpus")
+
+
+def test_errors_are_averaged_over_contexts_then_speakers_then_phones():
+    class Directions(FeatureSource):
+        def features(self, audio):
+            return np.eye(2)[np.arange(100) % 2]
+
+    # In a cell that is right, both A point one way and B the other. In one that is wrong, B sides with one A.
+    right, wrong, lines = (0, 2, 1), (0, 1, 2), []
+    cells = [
+        ("p", "s0", "x", wrong),
+        ("p", "s0", "y", right),
+        ("p", "s0", "z", right),
+        ("p", "s1", "w", wrong),
+    ]
+    for phone, speaker, context, frames in [*cells, ("q", "s0", "v", right)]:
+        for frame, label in zip(frames, (phone, phone, "other"), strict=True):
+            lines.append(f"s0u0 {frame / 100} {frame / 100 + 0.009} {label} {context} {context} {speaker}")
+    write_corpus()
+    Path("a.item").write_text("\n".join(lines))
+    errors = Abx(load_corpus("corpus"), None, AbxSettings(items="a.item")).errors(Directions())
+    assert errors["within"] == pytest.approx(((0.75 / 3 + 0.75) / 2 + 0) / 2)

@@ -7,7 +7,7 @@ from cpc_speech.configs.schema import ProbeSettings
 from cpc_speech.data.plan import BatchPlan, WindowShape
 from cpc_speech.data.split import hold_out, split_corpus
 from cpc_speech.data.table import TEXT, Table
-from cpc_speech.validation.probes import plan_tasks
+from cpc_speech.validation.probes.tasks import plan_tasks
 from tests.helpers import curve, table_of, write_audio, write_corpus
 
 SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)

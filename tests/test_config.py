@@ -34,7 +34,7 @@ def config(*words):
         ("data.speaker_pattern=x", "needs a group"),
         ("augment.noise_corpus=x", "needs noise_snr"),
         ("start_epoch=1", "needs resume"),
-        ("papr", "recipe (modified, paper)"),
+        ("papr", "modified, paper"),
         ("gone.yaml", "does not exist"),
         ("corpus=gone", "does not exist"),
         ("checkpoint=1", "resume="),

@@ -8,7 +8,8 @@ from cpc_speech.configs.schema import OptimSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
 from cpc_speech.model import load_model
-from cpc_speech.model.cpc import Learner
+from cpc_speech.model.cpc import CPC
+from cpc_speech.model.infonce import Contrastive
 from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.stepper import Stepper
 from tests.helpers import VARIANTS, config_of, curve, read, weights, write_audio
@@ -36,9 +37,9 @@ def test_graphs_replay_the_eager_step_and_neither_waits(words, precision):
     lengths = torch.tensor([5120, 5120, 4000, 5120]).pin_memory()
     for graphs in (False, True):
         hardware.seed(0)
-        learner = Learner(config.model, config.loss).cuda()
+        objective = Contrastive(CPC(config.model), config.loss).cuda()
         stepper = Stepper(
-            learner, Augmenter(config.augment), OptimSettings(cuda_graphs=graphs, ema=0.9), hardware, 0
+            objective, Augmenter(config.augment), OptimSettings(cuda_graphs=graphs, ema=0.9), hardware, 0
         )
         for step in range(8):
             torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
@@ -46,7 +47,7 @@ def test_graphs_replay_the_eager_step_and_neither_waits(words, precision):
                 outcome = stepper.step(step, {step: Batch(audio[step], lengths, lengths, {})}, 1e-4 * step)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
-        results.append((outcome.totals[1], outcome.gradient_norms))
+        results.append((outcome.totals["loss"], outcome.gradient_norms))
         assert len(stepper.graphs.captured) == 2 * graphs
     torch.testing.assert_close(*results, rtol=0.03, atol=0, equal_nan=precision == "fp16")
 
@@ -69,7 +70,7 @@ def test_training_learns_and_resumes_on_either_device(train, cpc):
 def test_a_bad_step_is_skipped_inside_a_graph():
     config, hardware = config_of(), choose_hardware("cuda", "bf16")
     stepper = Stepper(
-        Learner(config.model, config.loss).cuda(),
+        Contrastive(CPC(config.model), config.loss).cuda(),
         Augmenter(config.augment),
         OptimSettings(cuda_graphs=True),
         hardware,

@@ -5,13 +5,14 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from cpc_speech.model import convolution
-from cpc_speech.model.dropout import DroppedReluProduct, dropout
-from cpc_speech.model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates
-from cpc_speech.model.predictors import _causal_attention
+from cpc_speech.model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
+from cpc_speech.model.layers import convolution
+from cpc_speech.model.layers.dropout import DroppedReluProduct, dropout
+from cpc_speech.model.layers.predictors import _causal_attention
+from cpc_speech.model.objective import Inputs, as_metrics
 from cpc_speech.model.settings import LossSettings
 from cpc_speech.training.hardware import Hardware
-from tests.helpers import VARIANTS, config_of, learner_of
+from tests.helpers import VARIANTS, config_of, objective_of
 
 CPU = torch.device("cpu")
 
@@ -22,6 +23,8 @@ CPU = torch.device("cpu")
         [],
         ["paper"],
         ["modified", "loss.negatives=20"],
+        ["modified", "loss.positions=6"],
+        ["modified", "loss.positions=0"],
         ["paper", "model.context_layers=2", "loss.offset=auto"],
         ["model.stride=1", "loss.negatives=5", "model.voice_span=9"],
     ],
@@ -64,8 +67,7 @@ def test_accuracy_is_reported_for_each_step():
     loss, z = one_hot_task(8, 2, steps=3)
     totals = loss(z, z, torch.tensor([8, 8]), torch.zeros(2))
     assert (totals[CORRECT] / totals[COUNT]).tolist() == [1, 1 / 8, 1 / 8]  # all tie beyond step 1
-    learner = learner_of("loss.steps=3", "model.voice_dim=0")
-    report = learner.report(totals, "valid")
+    report = as_metrics(name_sums({"main": totals}), "valid")
     assert [report[f"prediction.valid_step_0{step}"] for step in (1, 2, 3)] == [1, 1 / 8, 1 / 8]
     assert report["accuracy.valid"] == pytest.approx(1.25 / 3)
 
@@ -99,7 +101,7 @@ def test_candidates_are_distinct_valid_and_of_their_pool():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("pool", ["window", "batch"])
 def test_a_constant_encoder_scores_chance(precision, pool):
-    loss = InfoNCE(8, 8, LossSettings(negatives=10, negatives_from=pool))
+    loss = InfoNCE(8, 8, LossSettings(steps=4, target_dim=8, negatives=10, negatives_from=pool))
     z = torch.randn(8).expand(4, 30, 8)
     with Hardware(CPU, precision).autocast():
         totals = loss(z, torch.randn(4, 30, 8), torch.full((4,), 30), torch.zeros(4))
@@ -109,16 +111,16 @@ def test_a_constant_encoder_scores_chance(precision, pool):
 
 @pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
 def test_padding_is_no_target_no_negative_and_in_no_mean(words):
-    learner, results = learner_of(*words), []
+    objective, results = objective_of(*words), []
     lengths, audio = torch.tensor([5120, 2560, 0]), torch.randn(3, 5120)
     for filling in (0, 5):
-        audio[1, 2560 + learner.model.reach[1] :] = audio[2] = filling
+        audio[1, 2560 + objective.model.reach[1] :] = audio[2] = filling
         torch.manual_seed(0)
-        results.append(learner(audio, lengths, torch.zeros(3))[0])
+        results.append(objective(Inputs(audio, lengths, torch.zeros(3))))
     torch.testing.assert_close(*results)
-    steps, nearest = 2560 // learner.model.hop, learner.losses["main"].nearest
-    origins = 2 * steps - nearest - learner.columns[0] + 1
-    assert results[0][COUNT, 0] == origins + min(origins, steps - nearest)
+    steps, nearest = 2560 // objective.model.hop, objective.losses["main"].nearest
+    origins = 2 * steps - nearest - objective.settings.steps + 1
+    assert results[0]["prediction.step"][1, 0] == origins + min(origins, steps - nearest)
 
 
 def dropped_in_a_product(x, rate):
@@ -139,5 +141,5 @@ def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls(drop):
 def test_attention_with_dropout_is_the_fused_one_as_the_rate_vanishes():
     query, key, value = torch.randn(3, 2, 8, 9, 4)
     torch.testing.assert_close(
-        _causal_attention(query, key, value, 1e-12), _causal_attention(query, key, value, 0)
+        _causal_attention(query, key, value, 1e-12, None), _causal_attention(query, key, value, 0, None)
     )

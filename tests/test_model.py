@@ -7,18 +7,22 @@ import pytest
 import soundfile
 import torch
 
+from cpc_speech.api import CPC, Contrastive, load_config
+from cpc_speech.configs.schema import AugmentSettings, OptimSettings
 from cpc_speech.model import features, load_model
-from cpc_speech.model.context import SpanAttentionLayer
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
+from cpc_speech.model.layers.context import SpanAttentionLayer
+from cpc_speech.model.layers.frontend import FRONTENDS, Frontend, LogMel
 from cpc_speech.validation.baselines import baselines
-from tests.helpers import ROOT, VARIANTS, config_of, learner_of
+from cpc_speech.validation.sources import NetworkSource
+from tests.helpers import ROOT, VARIANTS, config_of, objective_of
 
 every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)
 
 
 def model_of(words):
-    model = learner_of(*words).model
+    model = objective_of(*words).model
     for name, weight in model.named_parameters():
         if "bias" in name:  # with zero biases, silence would pass for each layer's padding
             weight.data.normal_(0, 0.3)
@@ -30,11 +34,41 @@ def noise(*shape):
 
 
 def test_paper_recipe_has_the_papers_layers():
-    learner = learner_of("paper", "model.width=512", "model.context_dim=256")
-    convs = [tuple(w.shape) for w in learner.model.encoders.parameters() if w.ndim == 3]
+    objective = objective_of("paper", "model.width=512", "model.context_dim=256")
+    convs = [tuple(w.shape) for w in objective.model.encoders.parameters() if w.ndim == 3]
     assert convs == [(512, 10, 1), (512, 8, 512), (512, 4, 512), (512, 4, 512), (512, 4, 512)]
-    assert sum(w.numel() for w in learner.parameters()) == 5_250_560 + 591_360 + 12 * 256 * 512
-    assert learner.model.reach == (153, 152)
+    assert sum(w.numel() for w in objective.parameters()) == 5_250_560 + 591_360 + 12 * 256 * 512
+    assert objective.model.reach == (153, 152)
+
+
+def test_the_published_recipes_keep_their_settings_and_sizes():
+    paper, modified = load_config("paper"), load_config("modified")
+    for config in (paper, modified):
+        assert (config.data.window, config.batch_size, config.learning_rate) == (20480, 8, 2e-4)
+        assert (config.loss.steps, config.loss.offset, config.model.stride) == (12, 0, 1)
+        assert (config.optim, config.augment) == (OptimSettings(), AugmentSettings())
+    assert (paper.loss.negatives, paper.loss.negatives_from, paper.loss.temperature) == (10, "batch", 1)
+    loss = modified.loss
+    assert (loss.negatives, loss.negatives_from, loss.temperature, loss.dropout) == (128, "speaker", 256, 0.1)
+    objective = Contrastive(CPC(modified.model), loss)
+    encoder = 256 * (10 + 256 * (8 + 4 + 4 + 4)) + 5 * 3 * 256
+    predictor = 4 * 256 * 256 + 32 * 116 + 2 * 256 * 2048 + 2048 + 256 + 4 * 256
+    assert sum(w.numel() for w in objective.parameters()) == encoder + 8 * 256 * 257 + 12 * predictor
+
+
+def test_a_new_front_end_needs_only_what_the_manual_says(monkeypatch):
+    class Halved(Frontend):
+        def __init__(self, settings):
+            super().__init__(40)
+            self.mels = LogMel(settings)
+
+        def measure(self, audio):
+            return self.mels.measure(audio)[..., ::2]
+
+    monkeypatch.setitem(FRONTENDS, "halved", Halved)
+    model, audio = CPC(config_of().model.model_copy(update={"frontend": "halved"})).eval(), noise(5000)
+    whole = model(torch.from_numpy(audio)[None], "context")[0].detach()
+    np.testing.assert_allclose(model.features(audio, layer="context"), whole, atol=1e-4)
 
 
 @every_variant
@@ -79,7 +113,7 @@ def test_onnx_agrees_at_other_lengths_and_batches(words):
 def test_cepstra_are_standardised_and_the_untrained_baseline_hears_the_same():
     model, clips = model_of(["model.cepstra=5"]), torch.randn(6, 8000) * torch.rand(6, 1)
     model.calibrate(list(clips))
-    for network in (model, baselines(model, seed=0)["untrained"]):
+    for network in (model, baselines(NetworkSource(model))["untrained"].extractor):
         cepstra = network.cepstra["main"](network.frontend(clips)).flatten(0, 1)
         torch.testing.assert_close(cepstra.mean(0), torch.zeros(5), atol=1e-4, rtol=0)
         torch.testing.assert_close(cepstra.std(0), torch.ones(5), atol=1e-4, rtol=0)

@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cpc_speech.data.phones import read_alignments
-from cpc_speech.validation.verification import equal_error_rate
+from cpc_speech.validation.probes.verification import equal_error_rate
 from tests.helpers import SPEECH, curve, needs_speech, read, table_of, write_audio, write_corpus
 
 QUICK = ["probe.max_frames=6000"]

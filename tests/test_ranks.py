@@ -28,7 +28,7 @@ def patched_main(patch):
     """A main.py whose `Stepper.step` also runs `patch`."""
     Path("patched.py").write_text(
         f"import os, sys, torch\nsys.path.insert(0, {str(ROOT)!r})\n"
-        "import main\nfrom cpc_speech.training.stepper import Stepper\n"
+        "from cpc_speech import main\nfrom cpc_speech.training.stepper import Stepper\n"
         "step, rank = Stepper.step, int(os.environ['RANK'])\n"
         f"def patched(self, done, *rest):\n    outcome = step(self, done, *rest)\n"
         f"    {patch}\n    return outcome\n"
@@ -39,7 +39,7 @@ def patched_main(patch):
 
 def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train):
     write_corpus(speakers=2, each=2)  # fewer files than ranks x batch
-    program = patched_main("torch.save(self.learner.state_dict(), f'rank{rank}.pt')")
+    program = patched_main("torch.save(self.objective.state_dict(), f'rank{rank}.pt')")
     words = ["corpus=corpus", "max_steps=12", "log_every=4"]
     with launched("with", *TINY, *words, "seed=None", runner=torchrun(), program=program) as process:
         assert finished(process).count("Results are in") == 1

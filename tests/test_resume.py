@@ -16,7 +16,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from cpc_speech.model import load_model
-from cpc_speech.training import checkpoints
+from cpc_speech.model.storage import read_model_file
+from cpc_speech.training.schedule import Progress
+from cpc_speech.training.state import TrainingState
 from tests.helpers import (
     ROOT,
     TINY,
@@ -148,14 +150,14 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, cpc, stop_after
 
 def test_keep_n_prunes_only_after_writing(monkeypatch):
     for step in (8, 9, 10, 11):
-        checkpoints.save_checkpoint(Path(), step, {}, keep=2)
+        TrainingState({}, {}, torch.zeros(0), {}, Progress(step)).save(Path(), keep=2)
 
     def full(descriptor):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(OSError, match=r"step-12\.pt"):
-        checkpoints.save_checkpoint(Path(), 12, {}, keep=2)
+        TrainingState({}, {}, torch.zeros(0), {}, Progress(12)).save(Path(), keep=2)
     assert sorted(os.listdir("checkpoints")) == ["step-10.pt", "step-11.pt"]
 
 
@@ -175,16 +177,17 @@ def test_format_1_files_still_open(cpc):
     write_corpus()
     features = load_model("logs/1/best.safetensors").features("corpus/s0/s0u0.wav")
     np.testing.assert_allclose(features[::10], np.load(FIXTURES / "features.npy"), atol=1e-4)
+    assert read_model_file("logs/1").digest.startswith("3e02f7fc14288801")  # so its feature folders stay its own
     assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
     assert list(curve(2, "loss.valid")) == [0, 4, 6] and "COMPLETED" in cpc("runs").out
 
 
 def test_files_of_a_newer_format_are_refused(refused):
     shutil.copytree(FIXTURES / "run", "logs/1")
-    torch.save({"format_version": 2}, "logs/1/checkpoints/step-9.pt")
-    save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "2"})
-    assert "format version 2" in refused("train", "resume=1")
-    assert "format version 2" in refused("probe", "checkpoint=new.safetensors")
+    torch.save({"format_version": 3}, "logs/1/checkpoints/step-9.pt")
+    save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "3"})
+    assert "format version 3" in refused("train", "resume=1")
+    assert "format version 3" in refused("probe", "checkpoint=new.safetensors")
 
 
 @pytest.mark.slow

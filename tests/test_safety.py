@@ -16,8 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cpc_speech.model import load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.validation import extract
-from cpc_speech.validation.features import sampled_frames
+from cpc_speech.validation.sources import NetworkSource, sampled_frames
 from tests.helpers import (
     ROOT,
     TINY,
@@ -84,14 +83,14 @@ def test_extract_keeps_no_features_of_other_audio(cpc, refused, trained):
 @pytest.mark.parametrize("command", ["extract", "units"])
 def test_two_commands_cannot_write_one_folder_at_once(cpc, trained, monkeypatch, command):
     write_corpus()
-    words, map_features, outputs = ["corpus=corpus", "out=out"], extract.map_features, []
+    words, map_features, outputs = ["corpus=corpus", "out=out"], NetworkSource.map, []
 
     def with_a_rival(*arguments):
         with launched(command, "with", f"checkpoint={OLD_RUN}", *words) as rival:
             outputs.append(finished(rival, 1))
         return map_features(*arguments)
 
-    monkeypatch.setattr(extract, "map_features", with_a_rival)
+    monkeypatch.setattr(NetworkSource, "map", with_a_rival)
     cpc("extract", f"checkpoint={trained}", *words)
     assert "another command is writing to" in outputs[0]
 
@@ -143,6 +142,7 @@ def test_a_resumed_run_has_all_its_curves_and_its_config_starts_afresh(train, cp
     cpc("train", "resume=1")
     events = EventAccumulator("logs/2/tensorboard").Reload()
     assert [event.step for event in events.Scalars("Loss/train")] == list(curve(2, "loss.train"))
+    assert [event.step for event in events.Scalars("Loss/train_step")] == list(range(1, 9))
     assert [event.step for event in events.Scalars("Loss/valid")] == [0, 8]
     shutil.copy("logs/2/config.json", "again.json")
     assert "Resuming" not in cpc("train", "again.json").out

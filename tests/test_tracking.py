@@ -69,7 +69,7 @@ def test_curves_stay_bounded_even_and_keep_both_ends():
 
 
 def test_a_broken_mirror_does_not_stop_the_run(train, monkeypatch):
-    monkeypatch.setattr(TensorBoard, "scalars", lambda *_: 1 / 0)
+    monkeypatch.setattr(TensorBoard, "metrics", lambda *_: 1 / 0)
     assert train("max_steps=3").err.count("TensorBoard stopped") == 1 and 3 in curve(1, "loss.valid")
 
 

@@ -7,13 +7,12 @@ import pytest
 import soundfile
 import torch
 
-from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.configs.schema import OptimSettings, ValidationSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.cpc import Learner
+from cpc_speech.model.infonce import Contrastive
 from cpc_speech.model.storage import read_model_file
 from cpc_speech.training import hardware
-from cpc_speech.training.best import Best
 from cpc_speech.training.hardware import Hardware
 from cpc_speech.training.memory import largest_that_fits
 from cpc_speech.training.schedule import learning_rate
@@ -23,8 +22,8 @@ from tests.helpers import (
     VARIANTS,
     config_of,
     curve,
-    learner_of,
     needs_speech,
+    objective_of,
     read,
     same,
     saved_steps,
@@ -85,7 +84,7 @@ def test_limits_and_their_default(train):
 
 
 def test_learning_rate_at_the_start_after_warm_up_and_at_the_end():
-    cosine, constant = OptimSettings(warmup=10), OptimSettings(schedule="constant")
+    cosine, constant = OptimSettings(schedule="cosine", warmup=10), OptimSettings(schedule="constant")
     rates = [learning_rate(step, 110, 1, 1.0, cosine) for step in (0, 9, 10, 60, 109)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0], abs=1e-3)
     assert learning_rate(0, 110, 1, 1.0, constant) == learning_rate(109, 110, 1, 1.0, constant) == 1
@@ -93,22 +92,15 @@ def test_learning_rate_at_the_start_after_warm_up_and_at_the_end():
 
 @pytest.mark.parametrize(("epochs", "epoch", "decay"), [(20, 100, 2000), (20, 2, 1000), (None, 100, 9000)])
 def test_a_run_of_many_epochs_holds_its_rate_until_the_last_few(epochs, epoch, decay):
-    settings = OptimSettings(warmup=0, decay_epochs=epochs)
+    settings = OptimSettings(schedule="cosine", warmup=0, decay_epochs=epochs)
     rates = [learning_rate(9000 - left, 9000, epoch, 1.0, settings) for left in (9000, decay, decay // 2, 0)]
     assert rates == pytest.approx([1, 1, 0.5, 0])
 
 
 def test_best_follows_its_direction_and_ignores_nan():
-    assert not Best(Path(), False).is_beaten_by(math.nan) and Best(Path(), False).is_beaten_by(9)
-    assert Best(Path(), False, 2).is_beaten_by(1) and not Best(Path(), True, 2).is_beaten_by(1)
-
-
-def test_checkpoints_hold_the_best_model_even_if_its_file_was_moved():
-    best = Best(Path("best"), False)
-    best.replace(1.0, 5, b"weights")
-    Path("best").unlink()
-    assert [bytes(best.state_dict()["model"].numpy()) for _ in range(2)] == [b"weights"] * 2
-    best.close()
+    loss, accuracy = ValidationSettings(), ValidationSettings(best="accuracy.valid")
+    assert not loss.prefers(math.nan, None) and loss.prefers(9, None)
+    assert loss.prefers(1, 2) and not accuracy.prefers(1, 2)
 
 
 @pytest.mark.parametrize(
@@ -144,13 +136,15 @@ def test_collapse_and_chance_are_reported(train):
 
 
 def test_a_streak_of_bad_steps_fails_and_spares_the_checkpoints(train, monkeypatch):
-    forward, calls = Learner.forward, []
+    forward, calls = Contrastive.forward, []
 
-    def spoiled(self, audio, *rest):
+    def spoiled(self, batch):
         calls.extend([None] * self.training)
-        return forward(self, audio * (math.nan if len(calls) == 3 or len(calls) > 6 else 1), *rest)
+        return forward(
+            self, batch._replace(audio=batch.audio * (math.nan if len(calls) == 3 or len(calls) > 6 else 1))
+        )
 
-    monkeypatch.setattr(Learner, "forward", spoiled)
+    monkeypatch.setattr(Contrastive, "forward", spoiled)
     err = train("max_steps=50", "checkpoint_every=1", "log_every=1", "optim.max_skipped=5", status=1).err
     assert "not finite for 5 steps in a row" in err and read(1, "run")["status"] == "FAILED"
     assert saved_steps(1) == [4, 5, 6] and curve(1, "optim.skipped_steps")[6] == 1
@@ -159,9 +153,9 @@ def test_a_streak_of_bad_steps_fails_and_spares_the_checkpoints(train, monkeypat
 
 def stepper_of(precision="fp32", **settings):
     torch.manual_seed(0)
-    learner = learner_of("model.voice_dim=0", "model.dropout=0", "loss.dropout=0")
+    objective = objective_of("model.voice_dim=0", "model.dropout=0", "loss.dropout=0")
     return Stepper(
-        learner,
+        objective,
         Augmenter(config_of("augment.speed=0").augment),
         OptimSettings(**settings),
         Hardware(torch.device("cpu"), precision),

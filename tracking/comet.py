@@ -14,7 +14,7 @@ import numpy as np
 
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE
-from cpc_speech.tracking.tracker import Mirror
+from cpc_speech.tracking.tracker import Tracker
 
 log = logging.getLogger("cpc")
 
@@ -27,7 +27,7 @@ def require_comet() -> None:
         raise InputError("comet=True needs the comet_ml package: pip install comet_ml")
 
 
-class Comet(Mirror):
+class Comet(Tracker):
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         # Not in the thread: comet_ml imports IPython, and matplotlib fails on finding that half imported.
         with suppress(Exception):  # the thread reports it
@@ -66,7 +66,7 @@ class Comet(Mirror):
         if self.thread.is_alive():
             self.calls.put_nowait(call)
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
+    def metrics(self, step: int, values: dict[str, float]) -> None:
         self._send(lambda experiment: experiment.log_metrics(values, step=step))
 
     def figure(self, step: int, tag: str, image: np.ndarray) -> None:
@@ -76,8 +76,9 @@ class Comet(Mirror):
         name = f"{tag.replace('/', '-')}.wav"
         self._send(lambda experiment: experiment.log_audio(samples, SAMPLE_RATE, file_name=name, step=step))
 
-    def model(self, path: Path) -> None:
-        self._send(lambda experiment: experiment.log_model("best", str(path)))
+    def artifact(self, path: Path) -> None:
+        if path.suffix == ".safetensors":
+            self._send(lambda experiment: experiment.log_model("best", str(path)))
 
     def close(self) -> None:
         self._send(None)

@@ -2,12 +2,16 @@
 
 import logging
 import math
+import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tqdm import tqdm
+
+from cpc_speech.model.errors import InputError
 
 log = logging.getLogger("cpc")
 
@@ -36,14 +40,33 @@ class Console(logging.Handler):
                 stream.flush()
 
 
-console = Console()
+@contextmanager
+def open_console(quiet: bool) -> Iterator[Console]:
+    with ExitStack() as restore:
+        if not (console := next((h for h in log.handlers if isinstance(h, Console)), None)):
+            log.addHandler(console := Console())
+            restore.callback(log.removeHandler, console)
+            restore.callback(log.setLevel, log.level)
+            restore.callback(setattr, log, "propagate", log.propagate)
+            log.setLevel(logging.ERROR if quiet else logging.INFO)
+            log.propagate = False
+        yield console
 
 
-def open_console(quiet: bool) -> None:
-    console.copy, console.unsaved = None, []
-    log.setLevel(logging.ERROR if quiet else logging.INFO)
-    log.addHandler(console)
-    log.propagate = False
+@contextmanager
+def errors_as_one_line(rank: int) -> Iterator[None]:
+    """For a command line: what the user can fix ends the process with a message and no traceback."""
+    try:
+        yield
+    except BrokenPipeError:  # as in `runs | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        sys.exit(1)
+    except (InputError, OSError) as error:
+        message = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        )
+        log.error("%s%s", f"rank {rank}: " if rank else "", message)
+        sys.exit(1)
 
 
 class ProgressDisplay:

@@ -13,9 +13,10 @@ from typing import Any
 
 from pymongo import MongoClient
 from pymongo.database import Database
-from pymongo.errors import ConnectionFailure, DuplicateKeyError, OperationFailure
+from pymongo.errors import ConnectionFailure, DuplicateKeyError, OperationFailure, PyMongoError
 
-from cpc_speech.tracking.records import RunRecord
+from cpc_speech.model.errors import InputError
+from cpc_speech.tracking.records import RunRecord, list_runs, skipping
 
 log = logging.getLogger("cpc")
 
@@ -25,6 +26,9 @@ MAX_OUTPUT_BYTES = 1_000_000
 
 
 def connect(url: str) -> Database[dict[str, Any]]:
+    """A URL, or `[host:port:]database` as Sacred's `-m` takes it."""
+    host, _, name = url.rpartition(":")
+    url = url if "://" in url else f"mongodb://{host or '127.0.0.1'}/{name}"
     client: MongoClient[dict[str, Any]] = MongoClient(
         url, serverSelectionTimeoutMS=3000, connectTimeoutMS=3000, socketTimeoutMS=20_000
     )
@@ -34,10 +38,10 @@ def connect(url: str) -> Database[dict[str, Any]]:
 def explain(error: Exception) -> str:
     """Never the error's own text: a malformed address can put the password there."""
     if isinstance(error, ConnectionFailure):
-        return "MongoDB cannot be reached at CPC_MONGO_URL"
+        return "MongoDB cannot be reached at the address given"
     if isinstance(error, OperationFailure):
         return f"MongoDB refused the request ({(error.details or {}).get('codeName', error.code)})"
-    return f"MongoDB cannot be used: check CPC_MONGO_URL ({type(error).__name__})"
+    return f"MongoDB cannot be used: check its address ({type(error).__name__})"
 
 
 def _output(path: Path) -> str:
@@ -73,6 +77,7 @@ def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, A
         "format": "MongoObserver-0.7.0",
         "config": record.config,
         "info": info,
+        "artifacts": [],  # they stay in the folder
         "captured_out": _output(folder / "cout.txt"),
         "experiment": run.get("experiment", {}) | {"sources": []},
         "meta": run["meta"] | {"key": f"{entry.host.hostname} {run['start_time']}", "folder": str(folder)},
@@ -93,6 +98,24 @@ def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, A
     info["metrics"] = [{"name": metric["name"], "id": str(metric["_id"])} for metric in metrics]
     database.runs.update_one({"_id": run_id}, {"$set": document})  # keeps Omniboard's tags and notes
     return run_id
+
+
+def copy_runs(url: str, log_dir: Path) -> dict[str, int]:
+    """Return each run's id in the database."""
+    if not (records := list_runs(log_dir)):
+        raise InputError(f"there are no runs in {log_dir}")
+    ids = {}
+    try:
+        database = connect(url)
+        for record in records:
+            with skipping(record):
+                ids[record.folder.name] = copy_run(database, record.folder)
+                log.info("Run %s is run %d in MongoDB", record.folder.name, ids[record.folder.name])
+    except (PyMongoError, ValueError) as error:
+        raise InputError(explain(error)) from None
+    if len(ids) < len(records):
+        raise InputError(f"{len(records) - len(ids)} of {len(records)} runs are damaged and were not copied")
+    return ids
 
 
 class MongoMirror:

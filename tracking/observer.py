@@ -1,25 +1,32 @@
-"""Sacred's file observer, changed so that a kill at any moment leaves every file whole."""
+"""Sacred's side of tracking: the observer that keeps the run folder, and the tracker that feeds observers."""
 
 import json
 import logging
+import math
 import threading
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from sacred.observers import FileStorageObserver
+from sacred.run import Run
 from sacred.serializer import flatten
 
-from cpc_speech.data.files import write_atomically
-from cpc_speech.tracking.curves import Curves
+from cpc_speech.data.files import atomic, write_atomically
+from cpc_speech.tracking.curves import COLUMNS, Curves
+from cpc_speech.tracking.tracker import STEP_LOSS, Tracker
 
 log = logging.getLogger("cpc")
 
 
 class RunFolder(FileStorageObserver):
+    """Sacred's file observer, changed so that a kill at any moment leaves every file whole."""
+
     def __init__(self, log_dir: Path) -> None:
-        super().__init__(log_dir, copy_sources=False)
+        super().__init__(
+            log_dir, copy_sources=False, priority=-1000
+        )  # last, so that a database can choose the id
         self.curves = Curves()
-        self.saved_changes = -1
         self.lock = threading.Lock()
         self.has_failed = False
 
@@ -32,7 +39,12 @@ class RunFolder(FileStorageObserver):
 
     def started_event(self, **event: Any) -> str:  # type: ignore[override]
         self.config = event["config"]
-        return super().started_event(**event)
+        is_free = str(event["_id"]).isdecimal() and not Path(self.basedir, str(event["_id"])).exists()
+        return super().started_event(**event | {"_id": event["_id"] if is_free else None})
+
+    def _make_run_dir(self, _id: int | None) -> None:
+        Path(self.basedir).mkdir(parents=True, exist_ok=True)
+        super()._make_run_dir(None) if _id is None else self._make_dir(_id)
 
     def save_json(self, obj: Any, filename: str) -> None:
         plain = filename == "metrics.json"  # large, and already made of plain values
@@ -43,15 +55,48 @@ class RunFolder(FileStorageObserver):
             except OSError as error:  # Sacred would drop the observer for good
                 if not self.has_failed:
                     log.warning("The run's records cannot be updated: %s", error)
-                self.has_failed, self.saved_changes = True, -1
+                self.has_failed = True
 
     def save_cout(self) -> None:
         """The console writes `cout.txt` itself, line by line."""
 
     def log_metrics(self, metrics_by_name: dict[str, Any], info: dict[str, Any]) -> None:
-        for name, series in metrics_by_name.items():  # from `_run.log_scalar`
-            for step, value in zip(series["steps"], series["values"], strict=True):
-                self.curves.add(step, {name: value})
-        if self.saved_changes != self.curves.changes:
-            self.saved_changes = self.curves.changes
+        for name, series in metrics_by_name.items():
+            for step, value, time in zip(*(series[column] for column in COLUMNS), strict=True):
+                self.curves.add(step, {name: value}, time)
+        if metrics_by_name or self.has_failed:
             self.save_json(self.curves.to_json(), "metrics.json")
+
+
+class SacredTracker(Tracker):
+    def __init__(self, run: Run, folder: Path) -> None:
+        self.run, self.folder = run, folder
+        self.figures: dict[Path, None] = {}
+
+    def metrics(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            if name != STEP_LOSS and math.isfinite(value):
+                self.run.log_scalar(name, float(value), step)
+
+    def results(self, values: dict[str, float]) -> None:
+        """What `runs` compares. They are stored as pairs: MongoDB dislikes dots in keys."""
+        self.info({"results": [[name, value] for name, value in values.items() if math.isfinite(value)]})
+
+    def info(self, facts: dict[str, Any]) -> None:
+        self.run.info |= facts
+
+    def figure(self, step: int, tag: str, image: np.ndarray) -> None:
+        """The run folder keeps the latest version of each."""
+        from PIL import Image
+
+        path = self.folder / f"{tag.lower().replace('/', '-')}.png"
+        with atomic(path) as png:
+            Image.fromarray(image).save(png, "png", compress_level=1)
+        self.figures[path] = None
+
+    def artifact(self, path: Path) -> None:
+        self.run.add_artifact(path)
+
+    def close(self) -> None:
+        for path in self.figures:
+            self.artifact(path)

@@ -98,6 +98,10 @@ class RunRecord:
         """Sacred's status, or DEAD for a run that was killed before it could record one."""
         return "DEAD" if self.run.status == "RUNNING" and not self._is_alive() else self.run.status
 
+    @property
+    def is_complete(self) -> bool:
+        return (self.folder / "run.json").exists() and self.read("run").get("status") == "COMPLETED"
+
     def _is_alive(self) -> bool:
         identity = self.run.meta.process
         if not identity or self.run.host.hostname != platform.node():

@@ -10,9 +10,8 @@ from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
 from cpc_speech.model.settings import SAMPLE_RATE
-from cpc_speech.tracking.tracker import Mirror
+from cpc_speech.tracking.tracker import HEADLINES, Tracker
 
-HPARAMS_METRICS = ("loss.valid", "accuracy.valid", "speaker.accuracy")
 CHARTS = {
     "Health": {
         "Held-out loss beside chance": ["Multiline", ["Loss/valid$", "Loss/valid_chance", "Loss/train$"]],
@@ -35,9 +34,9 @@ def _quiet_writer_faults(args: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(args)
 
 
-class TensorBoard(Mirror):
+class TensorBoard(Tracker):
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        threading.excepthook = _quiet_writer_faults
+        self.excepthook, threading.excepthook = threading.excepthook, _quiet_writer_faults
         self.writer = SummaryWriter(folder, max_queue=10_000, flush_secs=10)
         lines = (f"    {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
         self.writer.add_text("Config", "\n".join(lines))  # indented, so Markdown leaves it alone
@@ -47,10 +46,10 @@ class TensorBoard(Mirror):
             key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()
         }
         assert self.writer.file_writer
-        for summary in hparams(plain, {tag_of(name): 0 for name in HPARAMS_METRICS})[:2]:
+        for summary in hparams(plain, {tag_of(name): 0 for name in HEADLINES})[:2]:
             self.writer.file_writer.add_summary(summary)
 
-    def scalars(self, step: int, values: dict[str, float]) -> None:
+    def metrics(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(tag_of(name), value, step)
 
@@ -70,3 +69,4 @@ class TensorBoard(Mirror):
 
     def close(self) -> None:
         self.writer.close()
+        threading.excepthook = self.excepthook

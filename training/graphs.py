@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+Named = dict[str, Tensor]
 EAGER_CALLS = 2  # before a capture, so that lazy set-up is over
 
 
@@ -16,7 +17,7 @@ class Graphs:
     def __init__(self, device: torch.device, enabled: bool) -> None:
         self.device, self.enabled = device, enabled and device.type == "cuda"
         self.calls: Counter[Any] = Counter()
-        self.captured: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
+        self.captured: dict[Any, tuple[torch.cuda.CUDAGraph, list[Tensor], Named]] = {}
         self.pool = torch.cuda.graph_pool_handle() if self.enabled else None
 
     def disable(self) -> None:
@@ -24,7 +25,7 @@ class Graphs:
         self.enabled = False
         self.captured.clear()
 
-    def __call__(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    def __call__(self, function: Callable[..., Named], *inputs: Tensor) -> Named:
         key = (function, *(x.shape for x in inputs))
         self.calls[key] += 1
         if not self.enabled or self.calls[key] <= EAGER_CALLS:
@@ -38,4 +39,4 @@ class Graphs:
         for slot, x in zip(slots, inputs, strict=True):
             slot.copy_(x, non_blocking=True)
         graph.replay()
-        return output.clone()
+        return {name: tensor.clone() for name, tensor in output.items()}

@@ -1,17 +1,14 @@
 """The device, and the precision that suits it."""
 
-import ctypes
-import platform
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from cpc_speech.model.context import has_native_bf16
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.layers.context import has_native_bf16
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,6 @@ def choose_hardware(device: str, precision: str = "fp32", local_rank: int = 0) -
         device = next(name for name, there in available.items() if there)
     if not available[device]:
         raise InputError(f"device={device} is not available to PyTorch on this machine")
-    keep_freed_memory()
     if device != "cuda":
         fastest = "bf16" if device == "cpu" and has_native_bf16() else "fp32"
         return Hardware(torch.device(device), fastest if precision == "auto" else precision)
@@ -55,12 +51,3 @@ def choose_hardware(device: str, precision: str = "fp32", local_rank: int = 0) -
     torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot be captured on the default one
     fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Hardware(torch.device("cuda", local_rank), fastest if precision == "auto" else precision)
-
-
-def keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, so every step would fault them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_MXFAST, 0)  # tiny blocks that are never merged would fence the large ones off
-        libc.mallopt(M_MMAP_MAX, 0)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,7 +1,11 @@
-"""Where this process stands among those that torchrun started. Imports no torch."""
+"""This process: its place among those that torchrun started, and its allocator. Imports no torch."""
 
+import ctypes
 import os
+import platform
 from typing import NamedTuple
+
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX = 1, -1, -4
 
 
 class Place(NamedTuple):
@@ -15,3 +19,12 @@ def own_place() -> Place:
     if size == 1:
         return Place()
     return Place(size, int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def keep_freed_memory() -> None:
+    """For good: glibc returns large blocks to the kernel at once, so every step would fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_MXFAST, 0)  # tiny blocks that are never merged would fence the large ones off
+        libc.mallopt(M_MMAP_MAX, 0)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

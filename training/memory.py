@@ -8,8 +8,8 @@ import torch
 from cpc_speech.configs.schema import OptimSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.cpc import Learner
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.objective import Objective
 from cpc_speech.training.hardware import Hardware
 from cpc_speech.training.ranks import Ranks
 from cpc_speech.training.stepper import Stepper, is_out_of_memory
@@ -30,12 +30,14 @@ def largest_that_fits(fits: Callable[[int], bool], limit: int) -> int:
 
 
 def _find_batch_size(
-    learner: Learner, augment: Augmenter, hardware: Hardware, samples: int, windows: int
+    objective: Objective, augment: Augmenter, hardware: Hardware, samples: int, windows: int
 ) -> int:
     """For windows of `samples`, of which an epoch has `windows`. Tries on a copy of the weights."""
     if hardware.device.type != "cuda":
         raise InputError("batch_size=auto measures a CUDA device's memory: give a number here")
-    stepper = Stepper(copy.deepcopy(learner), augment, OptimSettings(cuda_graphs=False), hardware, seed=0)
+    stepper = Stepper(
+        copy.deepcopy(objective).to(hardware.device), augment, OptimSettings(), hardware, seed=0
+    )
 
     def batch(size: int) -> Batch:
         speakers = torch.zeros(size, dtype=torch.long, device=hardware.device)
@@ -59,11 +61,18 @@ def _find_batch_size(
 
 
 def find_batch_sizes(
-    learner: Learner, augment: Augmenter, hardware: Hardware, windows: dict[int, int], ranks: Ranks
+    wanted: int | str,
+    objective: Objective,
+    augment: Augmenter,
+    hardware: Hardware,
+    windows: dict[int, int],
+    ranks: Ranks,
 ) -> dict[int, int]:
-    """For each length bucket in `windows`, what fits on every rank."""
+    """For each length bucket in `windows`, the wanted size, or what fits on every rank."""
+    if isinstance(wanted, int):
+        return dict.fromkeys(windows, wanted)
     found = {
-        size: _find_batch_size(learner, augment, hardware, size, count) for size, count in windows.items()
+        size: _find_batch_size(objective, augment, hardware, size, count) for size, count in windows.items()
     }
     everyone = ranks.gather(found)
     return {size: min(theirs[size] for theirs in everyone) for size in found}

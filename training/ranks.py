@@ -37,15 +37,15 @@ class _TouchEveryWeight(nn.Module):
 class Ranks:
     def __init__(self) -> None:
         self.size, self.rank, self.local_rank = own_place()
-
-    def connect(self) -> None:
-        """Everything but gradients goes through gloo, so that agreeing never waits for a GPU."""
-        if self.size > 1:
+        self.owns_world = self.size > 1 and not dist.is_initialized()
+        if self.owns_world:
             dist.init_process_group("gloo", timeout=PATIENCE)
+        # Everything but a GPU's gradients goes through gloo, so that agreeing never waits for a GPU.
+        self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
 
     def disconnect(self) -> None:
-        if self.size > 1:
-            self.gather(None)
+        self.gather(None)
+        if self.owns_world:
             dist.destroy_process_group()
 
     def gather(self, value: Shared) -> list[Shared]:
@@ -53,7 +53,7 @@ class Ranks:
             return [value]
         values: list[Any] = [None] * self.size
         with _together():
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def share(self, value: Shared) -> Shared:
@@ -66,7 +66,7 @@ class Ranks:
             return list(numbers)
         largest = torch.tensor(numbers, dtype=torch.float64)
         with _together():
-            dist.all_reduce(largest, dist.ReduceOp.MAX)
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self.group)
         return largest.tolist()
 
     @contextmanager
@@ -86,7 +86,7 @@ class Ranks:
         """
         if self.size == 1:
             return lambda: None
-        group = dist.new_group(backend="nccl") if next(module.parameters()).is_cuda else None
+        group = dist.new_group(backend="nccl") if next(module.parameters()).is_cuda else self.group
         wrapper = DistributedDataParallel(
             _TouchEveryWeight(module), process_group=group, broadcast_buffers=False
         )

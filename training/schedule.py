@@ -62,6 +62,6 @@ def learning_rate(step: int, total: float, epoch: float, peak: float, settings: 
         return peak * min(1, (step + 1) / warmup)
     if total == math.inf:  # a time limit, before any step has been timed
         return peak
-    # At a low rate, a model memorises audio that it hears again and again. So that phase is bounded.
+    # At a low rate, a model memorises audio that it is given again and again. So that phase is bounded.
     decay = min(total - warmup, max(SHORTEST_DECAY, epoch * (settings.decay_epochs or math.inf)))
     return peak * math.sin(math.pi / 2 * min(1, (total - step) / decay)) ** 2

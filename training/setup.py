@@ -1,15 +1,26 @@
-"""What a run's data and first weights must be, given its model."""
+"""What a run's data and first weights must be, given its config."""
 
+import logging
 import os
 
 import numpy as np
 
+from cpc_speech.configs.schema import Config
+from cpc_speech.data.augment import Augmenter, read_noise
+from cpc_speech.data.corpus import BadFiles, load_corpus
 from cpc_speech.data.plan import WindowShape
-from cpc_speech.model.cpc import Learner
+from cpc_speech.data.sample import sample_windows
+from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.objective import Objective
 from cpc_speech.model.settings import LossSettings, ModelSettings
-from cpc_speech.model.storage import ModelFile
+from cpc_speech.model.storage import read_model_file
+from cpc_speech.tracking.records import locate
 from cpc_speech.training.hardware import Hardware
+
+log = logging.getLogger("cpc")
+
+CALIBRATION_WINDOWS = 128
 
 
 def window_shape(samples: int, model: ModelSettings, loss: LossSettings) -> WindowShape:
@@ -18,7 +29,7 @@ def window_shape(samples: int, model: ModelSettings, loss: LossSettings) -> Wind
 
 
 def windows_together(batch_size: int, model: ModelSettings, loss: LossSettings) -> int:
-    """How many windows in a row share a speaker. The voice stream needs others beside them."""
+    """How many windows in a row share a speaker. The voice branch needs others beside them."""
     if loss.negatives_from != "speaker":
         return 1
     return max(1, batch_size // 4) if model.voice_dim else batch_size
@@ -32,13 +43,34 @@ def worker_count(wanted: int | None, hardware: Hardware, processes: int) -> int:
     return 0 if hardware.device.type == "cpu" else max(1, min(8, cores // processes - 1))
 
 
-def start_from(learner: Learner, source: ModelFile) -> np.ndarray:
-    """Copy the network, and the predictors if the task is the same. Returns what the source heard."""
-    own = learner.model.settings
-    for name, value in source.learner.model.settings:
-        if name != "dropout" and value != getattr(own, name):
-            raise InputError(f"init_from has model.{name}={value}, but this run has {getattr(own, name)}")
-    learner.model.load_state_dict(source.learner.model.state_dict())
-    if source.learner.settings == learner.settings:
-        learner.losses.load_state_dict(source.learner.losses.state_dict())
-    return source.seen
+def read_data(config: Config, shape: WindowShape) -> tuple[Split, BadFiles]:
+    corpus = load_corpus(config.corpus, config.audio_root, config.data)
+    valid = load_corpus(config.valid_corpus, config.audio_root, config.data) if config.valid_corpus else None
+    split = split_corpus(corpus.table, valid.table if valid else None, shape)
+    log.info("Corpus: %s", corpus.table.describe())
+    log.info("Held out: %s", split.valid.describe())
+    return split, corpus.bad_files
+
+
+def make_augmenter(config: Config, hardware: Hardware, seed: int) -> Augmenter:
+    if not config.augment.noise_corpus:
+        return Augmenter(config.augment)
+    settings = config.data.model_copy(update={"speaker_pattern": None})
+    noise = load_corpus(config.augment.noise_corpus, None, settings)
+    return Augmenter(config.augment, read_noise(noise, seed).to(hardware.device))
+
+
+def initialise(objective: Objective, config: Config, split: Split, shape: WindowShape) -> np.ndarray:
+    """Set the weights of a new run, and return the keys of the utterances that they will have seen."""
+    model = objective.model
+    if not config.init_from:
+        model.calibrate(sample_windows([split.train], shape, CALIBRATION_WINDOWS).audio)
+        return split.seen
+    source = read_model_file(locate(config.init_from, config.log_dir), type(model))
+    for name, value in source.model.settings:
+        if name != "dropout" and value != (own := getattr(model.settings, name)):
+            raise InputError(f"init_from has model.{name}={value}, but this run has {own}")
+    model.load_state_dict(source.model.state_dict())
+    if source.loss == objective.settings:  # the task is the same, so its predictors serve too
+        objective.load_state_dict(source.loss_weights, strict=False)
+    return np.union1d(split.seen, source.seen)

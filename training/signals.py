@@ -1,8 +1,11 @@
 """Requests to stop: Ctrl-C, SIGTERM, a closed terminal, and SLURM's SIGUSR1 before a time limit."""
 
 import signal
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
+from typing import Self
 
 NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1"
 SIGNALS = [getattr(signal, name) for name in NAMES if hasattr(signal, name)]
@@ -16,25 +19,30 @@ class Stopped(KeyboardInterrupt):
         self.number = number
 
 
-def _handle_all(handler: Callable[[int, FrameType | None], None]) -> None:
-    for number in SIGNALS:
-        if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
-            signal.signal(number, handler)
+@contextmanager
+def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    with ExitStack() as restore:
+        for number in SIGNALS if threading.current_thread() is threading.main_thread() else []:
+            if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield
 
 
-def stop_at_once() -> None:
+def stopping_at_once() -> AbstractContextManager[None]:
     def stop(number: int, frame: FrameType | None) -> None:
         raise Stopped(number)
 
-    _handle_all(stop)
+    return _handling(stop)
 
 
-class StopRequest:
-    """From now on a signal is only noted, for the loop to act on. A second Ctrl-C stops at once."""
+class StopRequest(ExitStack):
+    """Within this context a signal is only noted, for the loop to act on. A second Ctrl-C stops at once."""
 
-    def __init__(self) -> None:
-        self.number = 0
-        _handle_all(self._note)
+    number = 0
+
+    def __enter__(self) -> Self:
+        self.enter_context(_handling(self._note))
+        return self
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if self.number and number == signal.SIGINT:

@@ -22,10 +22,9 @@ from cpc_speech.data.files import read_fields
 from cpc_speech.data.phones import Alignments
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import Extractor
-from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, Layer
+from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND
 from cpc_speech.validation.dtw import dtw_distances
-from cpc_speech.validation.features import map_features, pick_frames
+from cpc_speech.validation.sources import FeatureSource, pick_frames
 
 SILENCES = {"sil", "sp", "spn", "nsn", "pau", "h#", "epi", "<eps>"}
 
@@ -117,7 +116,7 @@ def make_cells(items: list[Item], settings: AbxSettings, seed: int) -> dict[str,
 
 
 def _item_frames(
-    extractor: Extractor, layer: Layer, corpus: Corpus, items: list[Item], used: np.ndarray
+    source: FeatureSource, corpus: Corpus, items: list[Item], used: np.ndarray
 ) -> tuple[torch.Tensor, np.ndarray]:
     """The unit-length frames that the used items cover, on disk, and where each item starts in them."""
     covered: dict[int, set[int]] = defaultdict(set)
@@ -127,14 +126,10 @@ def _item_frames(
     wanted = [np.array(sorted(covered.pop(row))) for row in rows]
     offsets = np.cumsum([0, *map(len, wanted)])
     with tempfile.TemporaryFile() as scratch:
-        frames = np.memmap(scratch, np.float32, "w+", shape=(offsets[-1], extractor.dim(layer)))
+        frames = np.memmap(scratch, np.float32, "w+", shape=(offsets[-1], source.dim))
     frames[:, 0] = np.nan  # stays so in utterances that cannot be read
-    for at, (picked, _, _) in map_features(
-        lambda at, blocks: pick_frames(blocks, wanted[at]),
-        extractor,
-        layer,
-        corpus.table[rows],
-        corpus.bad_files,
+    for at, (picked, _, _) in source.map(
+        lambda at, blocks: pick_frames(blocks, wanted[at]), corpus.table[rows], corpus.bad_files
     ):
         frames[offsets[at] : offsets[at + 1]] = picked / (
             np.linalg.norm(picked, axis=1, keepdims=True) + 1e-12
@@ -153,12 +148,12 @@ def _cell_errors(cells: list[Cell], distance: dict[tuple[int, int], float]) -> I
 
 
 def abx_errors(
-    extractor: Extractor, layer: Layer, corpus: Corpus, items: list[Item], cells: dict[str, list[Cell]]
+    source: FeatureSource, corpus: Corpus, items: list[Item], cells: dict[str, list[Cell]]
 ) -> dict[str, float]:
     """Each condition's error, averaged over contexts, then speakers, then pairs of phones."""
     needed = {(x, n) for found in cells.values() for c in found for x in c.x for n in c.a + c.b if n != x}
     pairs = np.array(sorted(needed))
-    frames, starts = _item_frames(extractor, layer, corpus, items, np.unique(pairs))
+    frames, starts = _item_frames(source, corpus, items, np.unique(pairs))
     lengths = np.array([item.end - item.first for item in items])
     distances = dtw_distances(frames, starts, lengths, pairs)
     distance = dict(zip(map(tuple, pairs.tolist()), distances.tolist(), strict=True))
@@ -173,3 +168,26 @@ def abx_errors(
         ]
         results[condition] = float(np.mean(by_phones))
     return results
+
+
+class Abx:
+    """The triples of one corpus, on which any number of sources can be scored."""
+
+    def __init__(
+        self, corpus: Corpus, phones: Alignments | None, settings: AbxSettings | None = None, seed: int = 0
+    ) -> None:
+        self.corpus, settings = corpus, settings or AbxSettings()
+        if settings.items:
+            self.items = read_items(Path(settings.items), corpus.table)
+        elif phones:
+            self.items = make_items(phones, corpus.table)
+        else:
+            raise InputError("abx needs phones=<alignments> or abx.items=<ZeroSpeech .item file>")
+        self.cells = make_cells(self.items, settings, seed)
+        if not self.cells:
+            raise InputError(
+                f"the {len(self.items)} items give no ABX triple: no speaker has two phones in one context"
+            )
+
+    def errors(self, source: FeatureSource) -> dict[str, float]:
+        return abx_errors(source, self.corpus, self.items, self.cells)

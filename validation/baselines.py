@@ -6,8 +6,9 @@ from torchaudio.functional import create_dct
 
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.features import Extractor
-from cpc_speech.model.frontend import MEL_REACH, LogMel
-from cpc_speech.model.settings import FRAME, MELS
+from cpc_speech.model.layers.frontend import LogMel
+from cpc_speech.model.settings import FRAME, MEL_REACH, MELS
+from cpc_speech.validation.sources import NetworkSource
 
 CEPSTRA = 13
 
@@ -35,9 +36,14 @@ class MFCC(LogMelFeatures):
         return [cepstra, (after - before) / 2, after - 2 * cepstra + before]
 
 
-def baselines(model: CPC, seed: int) -> dict[str, Extractor]:
-    torch.manual_seed(seed)
-    untrained = CPC(model.settings)
+def baselines(source: NetworkSource, seed: int = 0) -> dict[str, NetworkSource]:
+    model = source.extractor
+    assert isinstance(model, CPC)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        untrained = type(model)(model.settings)
     untrained.load_state_dict(dict(model.named_buffers()), strict=False)  # the input's statistics
-    extractors = {"untrained": untrained, "logmel": LogMelFeatures(), "mfcc": MFCC()}
-    return {name: extractor.eval().to(model.device) for name, extractor in extractors.items()}
+    networks = {"untrained": untrained, "logmel": LogMelFeatures(), "mfcc": MFCC()}
+    return {
+        name: NetworkSource(each.eval().to(model.device), source.layer) for name, each in networks.items()
+    }

@@ -13,9 +13,8 @@ from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.data.locks import check_writable, exclusive
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import Extractor
-from cpc_speech.model.settings import FRAME, Layer
-from cpc_speech.validation.features import map_features
+from cpc_speech.model.settings import FRAME
+from cpc_speech.validation.sources import FeatureSource
 
 NPY_HEADER_BYTES = 128
 # What each file was made from. A line is added once its file is whole, and an id's last line counts.
@@ -27,13 +26,13 @@ class Extracted(NamedTuple):
     kept: int  # were there already
 
 
-def extract(
-    model: Extractor, layer: Layer, identity: dict[str, Any], corpus: Corpus, out: Path, rank: int, ranks: int
+def write_features(
+    source: FeatureSource, corpus: Corpus, folder: str | Path, rank: int = 0, ranks: int = 1
 ) -> Extracted:
-    check_writable(out, "out")
-    table, dim = corpus.table[rank::ranks], model.dim(layer)
+    check_writable(out := Path(folder), "out")
+    table, dim = corpus.table[rank::ranks], source.dim
     with exclusive(out / f".lock-{rank}", f"another command is writing to {out}"):
-        _claim(out, identity | {"layer": layer})
+        _claim(out, source.identity)
         done = _finished(out, table, dim)
         todo = table[~done]
         origins = _origins(todo)
@@ -52,7 +51,7 @@ def extract(
 
         with (out / f".origins-{rank}").open("ab", buffering=0) as journal:
             journal.truncate(journal.tell() // ORIGIN.itemsize * ORIGIN.itemsize)
-            written = sum(1 for _ in map_features(write, model, layer, todo, corpus.bad_files))
+            written = sum(1 for _ in source.map(write, todo, corpus.bad_files))
     return Extracted(written, int(done.sum()))
 
 

@@ -22,16 +22,17 @@ class Clip:
 
 
 def _figure(width: float, height: float) -> "Figure":
-    import matplotlib
     from matplotlib.figure import Figure
 
-    matplotlib.rcParams["text.parse_math"] = False  # a `$` in a speaker's name is a `$`
     return Figure((width, height), dpi=100)
 
 
 def _render(figure: "Figure") -> np.ndarray:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.text import Text
 
+    for text in figure.findobj(Text):
+        text.set_parse_math(False)  # a `$` in a speaker's name is a `$`
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.array(canvas.buffer_rgba())[..., :3]
@@ -80,11 +81,11 @@ def clip_figure(clip: Clip) -> np.ndarray:
     return panels_figure(panels, len(clip.audio) / SAMPLE_RATE)
 
 
-def confusion_figure(truth: np.ndarray, guesses: np.ndarray, names: list[str], title: str) -> np.ndarray:
+def confusion_figure(truth: np.ndarray, predictions: np.ndarray, names: list[str], title: str) -> np.ndarray:
     """Labels index `names`. Only the most frequent are drawn."""
     present, counts = np.unique(truth, return_counts=True)
     shown = sorted(present[np.argsort(-counts)[:MAX_LABELS]], key=lambda label: names[label])
-    shares = [np.bincount(guesses[truth == label], minlength=len(names)) for label in shown]
+    shares = [np.bincount(predictions[truth == label], minlength=len(names)) for label in shown]
     figure = _figure(8.5, 7.5)
     axes = figure.add_axes((0.12, 0.12, 0.86, 0.82), title=title, xlabel="predicted", ylabel="true")
     figure.colorbar(axes.imshow([row[shown] / row.sum() for row in shares], vmin=0, vmax=1, cmap="Blues"))

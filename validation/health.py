@@ -16,13 +16,15 @@ def effective_rank(features: Tensor) -> float:
     return torch.special.entr(spread / spread.sum()).sum().exp().item()
 
 
-def diagnose(figures: dict[str, float], step: int) -> str | None:
-    if figures.get("features.effective_rank", 2) < 2:
+def diagnose(metrics: dict[str, float], step: int) -> str | None:
+    if metrics.get("features.effective_rank", 2) < 2:
         return (
             "The model has collapsed: it gives almost the same features for any audio. "
             "Try a lower learning_rate, and check that the audio is not silent."
         )
-    if step >= STEPS_TO_LEAVE_CHANCE and figures["loss.valid"] > 0.99 * figures["loss.valid_chance"]:
+    if step >= STEPS_TO_LEAVE_CHANCE and metrics["loss.valid"] > 0.99 * metrics.get(
+        "loss.valid_chance", torch.inf
+    ):
         return (
             f"After {step} steps the held-out loss is no better than chance: the model is not learning. "
             "Check learning_rate and the audio."

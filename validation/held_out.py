@@ -15,13 +15,13 @@ from cpc_speech.data.plan import WindowShape
 from cpc_speech.data.sample import FRAMES_PER_WINDOW, sample_windows
 from cpc_speech.data.split import hold_out
 from cpc_speech.data.table import Table
-from cpc_speech.model.cpc import Learner
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.frontend import LogMel
-from cpc_speech.model.infonce import InfoNCE
+from cpc_speech.model.infonce import Contrastive, InfoNCE
+from cpc_speech.model.layers.frontend import LogMel
+from cpc_speech.model.objective import Inputs, Objective, add_up, as_metrics
 from cpc_speech.validation.figures import Clip
 from cpc_speech.validation.health import effective_rank
-from cpc_speech.validation.linear import classify
+from cpc_speech.validation.probes.linear import classify
 
 CLIPS = 2
 MAX_EMBEDDINGS = 256
@@ -29,16 +29,19 @@ MAX_EMBEDDINGS = 256
 
 @dataclass(frozen=True)
 class Report:
-    figures: dict[str, float]
+    metrics: dict[str, float]
     embeddings: np.ndarray  # the mean features of held-out windows
     speakers: np.ndarray
 
     def describe(self) -> str:
-        f = self.figures
-        text = (
-            f"loss {f['loss.valid']:.3f} (chance {f['loss.valid_chance']:.3f}), "
-            f"accuracy {f['accuracy.valid']:.1%} (chance {f['accuracy.valid_chance']:.1%})"
-        )
+        f, parts = self.metrics, []
+        for name, style in (("loss", ".3f"), ("accuracy", ".1%")):
+            if f"{name}.valid" in f:
+                chance = f.get(f"{name}.valid_chance")
+                parts.append(
+                    f"{name} {f[f'{name}.valid']:{style}}" + (f" (chance {chance:{style}})" if chance else "")
+                )
+        text = ", ".join(parts)
         if "speaker.accuracy" not in f:
             return text
         baselines = f"chance {f['speaker.chance']:.1%}, log-mel {f['speaker.logmel']:.1%}"
@@ -73,32 +76,31 @@ class Validator:
             raise InputError("validation.best=speaker.accuracy needs held-out audio of at least two speakers")
         bad_files.add(self.held_out.files)
 
-    def __call__(self, learner: Learner, autocast: Callable[[], AbstractContextManager[Any]]) -> Report:
+    def __call__(self, objective: Objective, autocast: Callable[[], AbstractContextManager[Any]]) -> Report:
         """The negatives follow from torch's seed, which the caller sets."""
-        device, model, was_training = learner.model.device, learner.model, learner.training
-        learner.eval()
+        device, model, was_training = objective.model.device, objective.model, objective.training
+        objective.eval()
         with torch.no_grad(), autocast():
-            totals, contexts = zip(
-                *(learner(*(x.to(device) for x in b)) for b in self.held_out.batches), strict=True
+            totals = [objective(Inputs(*(x.to(device) for x in batch))) for batch in self.held_out.batches]
+            frames, fit_frames = (
+                sample
+                and sample.frames(
+                    [torch.cat(model.summarise(model.encode(b[0].to(device)))[0], 2) for b in sample.batches]
+                )
+                for sample in (self.held_out, self.fitting)
             )
-            fitted = [
-                torch.cat(model.summarise(model.encode(audio.to(device)), None)[0], 2)
-                for audio, _, _ in (self.fitting.batches if self.fitting else [])
-            ]
-        learner.train(was_training)
+        objective.train(was_training)
 
-        figures = learner.report(torch.stack(totals).sum(0), "valid")
-        frames = self.held_out.frames([torch.cat(streams, 2) for streams in contexts])
+        metrics = as_metrics(add_up(totals), "valid")
         if len(frames) > 1 and np.isfinite(frames).all():
-            figures["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
+            metrics["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
         if self.fitting:
-            fit_frames = self.fitting.frames(fitted)
-            figures |= {
+            metrics |= {
                 "speaker.accuracy": self._accuracy(fit_frames, frames),
                 "speaker.chance": 1 / len(self.names),
                 "speaker.logmel": self._log_mel_accuracy,
             }
-        return Report(figures, frames.mean(1)[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS])
+        return Report(metrics, frames.mean(1)[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS])
 
     def _accuracy(self, fit_frames: np.ndarray, frames: np.ndarray) -> float:
         assert self.fitting
@@ -106,8 +108,8 @@ class Validator:
             return np.nan
         scored = np.isin(self.held_out.speakers, self.names)
         dim, labels = frames.shape[2], self.fitting.speakers.repeat(FRAMES_PER_WINDOW)
-        guesses = classify(fit_frames.reshape(-1, dim), labels, frames[scored].reshape(-1, dim))
-        return float((guesses == self.held_out.speakers[scored].repeat(FRAMES_PER_WINDOW)).mean())
+        predictions = classify(fit_frames.reshape(-1, dim), labels, frames[scored].reshape(-1, dim))
+        return float((predictions == self.held_out.speakers[scored].repeat(FRAMES_PER_WINDOW)).mean())
 
     @cached_property
     def _log_mel_accuracy(self) -> float:
@@ -118,11 +120,13 @@ class Validator:
         )
 
     @torch.no_grad()
-    def clips(self, learner: Learner) -> list[Clip]:
+    def clips(self, objective: Objective) -> list[Clip]:
         """The first held-out windows, with how well each step ahead is told from the clip's others."""
-        model, loss, was_training = learner.model, learner.losses["main"], learner.training
+        if not isinstance(objective, Contrastive):
+            return []
+        model, loss, was_training = objective.model, objective.losses["main"], objective.training
         assert isinstance(loss, InfoNCE)
-        learner.eval()
+        objective.eval()
         clips = []
         for clip in self.held_out.audio[:CLIPS]:
             audio = clip[None, : len(clip) // model.hop * model.hop]
@@ -139,5 +143,5 @@ class Validator:
                 scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
             features = torch.cat(contexts, 2)[0].cpu().numpy()
             clips.append(Clip(audio[0].numpy(), LogMel()(audio)[0].numpy(), features, scores))
-        learner.train(was_training)
+        objective.train(was_training)
         return clips

@@ -8,7 +8,7 @@ import numpy as np
 from cpc_speech.data.files import read_fields
 from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.validation.probes import Score, with_interval
+from cpc_speech.validation.probes.tasks import Score, with_interval
 
 MADE_TRIALS = 20_000
 TRIALS_AT_ONCE = 10_000

@@ -1,6 +1,6 @@
-"""Context networks, the paper's g_ar: causal maps of `[batch, steps, width]`.
+"""Context networks, the paper's g_ar: causal maps of `[batch, positions, width]`.
 
-Each takes the state that it returned for the steps before, or None at the start of the audio,
+Each takes the state that it returned for the positions before, or None at the start of the audio,
 and keeps none itself.
 """
 
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..settings import HEADS, ModelSettings
 from .gru import Recurrence
-from .settings import HEADS, ModelSettings
 
 State = Any
 
@@ -61,7 +61,7 @@ class GRU(Recurrent):
 
 
 class Average(nn.Module):
-    """A projection's mean over the last `span` steps: what changes slowly, such as the voice."""
+    """A projection's mean over the last `span` positions: what changes slowly, such as the voice."""
 
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
@@ -70,16 +70,16 @@ class Average(nn.Module):
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
         joined = self.reduce(z) if state is None else torch.cat([state, self.reduce(z)], 1)
-        steps = joined.shape[1]
+        positions = joined.shape[1]
         by_channel = joined.transpose(1, 2).contiguous()  # cumsum is fastest along the last axis
         sums = by_channel.cumsum(2, dtype=torch.float32)
-        counts = torch.arange(1, steps + 1, device=z.device).clamp(max=self.span)
-        means = (sums - F.pad(sums, (self.span, 0))[..., :steps]) / counts
-        return means[..., steps - z.shape[1] :].transpose(1, 2), joined[:, -self.span :]
+        counts = torch.arange(1, positions + 1, device=z.device).clamp(max=self.span)
+        means = (sums - F.pad(sums, (self.span, 0))[..., :positions]) / counts
+        return means[..., positions - z.shape[1] :].transpose(1, 2), joined[:, -self.span :]
 
 
 class SpanAttentionLayer(nn.Module):
-    """Attends to the last `span` steps, in blocks so that cost is linear in time.
+    """Attends to the last `span` positions, in blocks so that cost is linear in time.
 
     Position enters as a penalty on distance, with one slope per head (ALiBi; Press et al. 2022).
     """
@@ -104,8 +104,8 @@ class SpanAttentionLayer(nn.Module):
         self.register_buffer("penalty", penalty, persistent=False)
 
     def forward(self, x: Tensor, state: State) -> tuple[Tensor, State]:
-        batch, steps, dim = x.shape
-        padding = (self.span - steps % self.span) % self.span
+        batch, positions, dim = x.shape
+        padding = (self.span - positions % self.span) % self.span
 
         def blocks(y: Tensor) -> Tensor:
             return F.pad(y, (0, 0, 0, padding)).reshape(y.shape[0], -1, self.span, y.shape[2])
@@ -118,7 +118,7 @@ class SpanAttentionLayer(nn.Module):
 
         normed = self.norm(x)
         key_value = self.key_value(normed)
-        # Before the audio's start stands a block of steps that are marked as unknown.
+        # Before the audio's start stands a block of positions that are marked as unknown.
         past, known = state or (key_value.new_zeros(batch, self.span, 2 * dim), x.new_zeros(self.span))
         key_value, known = torch.cat([past, key_value], 1), torch.cat([known, torch.ones_like(x[0, :, 0])])
         key, value = with_block_before(blocks(key_value)).chunk(2, dim=3)
@@ -126,7 +126,7 @@ class SpanAttentionLayer(nn.Module):
         mask = self.penalty.masked_fill(absent.reshape(-1, 1, 1, 2 * self.span) > 0, -torch.inf)
         query = heads(blocks(self.query(normed)))
         attended = F.scaled_dot_product_attention(query, heads(key), heads(value), mask.to(query.dtype))
-        x = x + self.output(attended.transpose(1, 2).reshape(batch, -1, dim)[:, :steps])
+        x = x + self.output(attended.transpose(1, 2).reshape(batch, -1, dim)[:, :positions])
         return x + self.feedforward(x), (key_value[:, -self.span :], known[-self.span :])
 
 

@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
+from ..settings import ModelSettings
 from .convolution import StridedConv
-from .settings import ModelSettings
 
 
 class Encoder(nn.Module):
-    """`[batch, time, channels]` to `[batch, steps, width]`: the paper's g_enc. A ReLU follows each layer."""
+    """`[batch, time, channels]` to `[batch, positions, width]`: the paper's g_enc."""
 
     def __init__(self, inputs: int, settings: ModelSettings) -> None:
         super().__init__()

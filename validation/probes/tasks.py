@@ -14,10 +14,9 @@ from cpc_speech.data.manifests import read_ids
 from cpc_speech.data.phones import UNLABELLED, Alignments
 from cpc_speech.data.table import Table, number_texts, rank_within
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import Extractor
-from cpc_speech.model.settings import FRAME, Layer
-from cpc_speech.validation.features import map_features, pick_frames
-from cpc_speech.validation.linear import classify
+from cpc_speech.model.settings import FRAME
+from cpc_speech.validation.probes.linear import classify
+from cpc_speech.validation.sources import FeatureSource, pick_frames
 
 log = logging.getLogger("cpc")
 
@@ -34,13 +33,13 @@ class Features:
 
 
 def compute_features(
-    extractor: Extractor, layer: Layer, table: Table, wanted: list[np.ndarray], bad_files: BadFiles
+    source: FeatureSource, table: Table, wanted: list[np.ndarray], bad_files: BadFiles
 ) -> Features:
     ends = np.cumsum([len(frames) for frames in wanted])
-    frames = np.full((ends[-1], extractor.dim(layer)), np.nan, np.float32)
+    frames = np.full((ends[-1], source.dim), np.nan, np.float32)
     pooled = np.full((len(table), frames.shape[1]), np.nan, np.float32)
-    for row, (picked, mean, _) in map_features(
-        lambda row, blocks: pick_frames(blocks, wanted[row]), extractor, layer, table, bad_files
+    for row, (picked, mean, _) in source.map(
+        lambda row, blocks: pick_frames(blocks, wanted[row]), table, bad_files
     ):
         frames[ends[row] - len(picked) : ends[row]], pooled[row] = picked, mean
     return Features(frames, pooled)
@@ -86,13 +85,13 @@ class Task:
         fit, test = self.fit & readable, self.test & readable
         if not fit.any() or not test.any():
             raise InputError("a probe is left with no finite features to fit or to test on")
-        truth, guesses = self.labels[test], classify(x[fit], self.labels[fit], x[test])
+        truth, predictions = self.labels[test], classify(x[fit], self.labels[fit], x[test])
         utterance = np.unique(self.utterance[test], return_inverse=True)[1]
-        right, total = np.bincount(utterance, truth == guesses), np.bincount(utterance)
+        right, total = np.bincount(utterance, truth == predictions), np.bincount(utterance)
         return (
             with_interval(lambda w: float((w * right).sum() / (w * total).sum()), len(total)),
             truth,
-            guesses,
+            predictions,
         )
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torchaudio.transforms import GriffinLim
 
-from cpc_speech.model.frontend import MEL_FLOOR, LogMel
+from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.settings import FRAME, MEL_WINDOW, MELS
 
 HIDDEN, BATCH, LEARNING_RATE = 512, 256, 2e-3
@@ -42,5 +42,5 @@ def reconstruction_errors(rebuilt: np.ndarray, log_mel: np.ndarray) -> dict[str,
 
 def to_audio(log_mel: np.ndarray) -> np.ndarray:
     """Griffin-Lim on the least-squares spectrum."""
-    power = (torch.from_numpy(log_mel).exp() - MEL_FLOOR) @ torch.linalg.pinv(LogMel().mel.mel_scale.fb)
+    power = torch.from_numpy(log_mel).exp() @ torch.linalg.pinv(LogMel().mel.mel_scale.fb)
     return GriffinLim(MEL_WINDOW, hop_length=FRAME)(power.clamp(min=0).T).numpy()

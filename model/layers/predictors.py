@@ -1,4 +1,4 @@
-"""Predictors: contexts `[batch, time, dim]` to guesses `[batch, steps, time, target_dim]`."""
+"""Predictors: contexts `[batch, time, dim]` to predictions `[batch, steps, time, target_dim]`."""
 
 import math
 
@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..errors import InputError
+from ..settings import HEADS, LossSettings
 from .dropout import DroppedReluProduct, dropout
-from .errors import InputError
-from .settings import HEADS, LossSettings
 
 
 class LinearPredictor(nn.Module):
@@ -20,21 +20,21 @@ class LinearPredictor(nn.Module):
         self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
-        guesses = self.maps(dropout(context, self.rate * self.training))
-        return guesses.unflatten(2, (self.steps, -1)).transpose(1, 2)
+        predictions = self.maps(dropout(context, self.rate * self.training))
+        return predictions.unflatten(2, (self.steps, -1)).transpose(1, 2)
 
 
 class StackedLinear(nn.Module):
     """`count` linear layers, applied to `[count, rows, inputs]` in one batched product."""
 
-    def __init__(self, count: int, inputs: int, outputs: int) -> None:
+    def __init__(self, count: int, inputs: int, outputs: int, bias: bool = True) -> None:
         super().__init__()
         bound = 1 / math.sqrt(inputs)
         self.weight = nn.Parameter(torch.empty(count, inputs, outputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.zeros(count, 1, outputs))
+        self.bias = nn.Parameter(torch.zeros(count, 1, outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.baddbmm(self.bias, x, self.weight)
+        return x @ self.weight if self.bias is None else torch.baddbmm(self.bias, x, self.weight)
 
 
 class StackedNorm(nn.Module):
@@ -47,24 +47,49 @@ class StackedNorm(nn.Module):
         return torch.addcmul(self.bias.to(x.dtype), F.layer_norm(x, x.shape[-1:]), self.gain.to(x.dtype))
 
 
-def _causal_attention(query: Tensor, key: Tensor, value: Tensor, rate: float) -> Tensor:
-    if not (query.is_cpu and rate):  # with dropout, the CPU has no fused kernel
+def _relative_scores(query: Tensor, positions: Tensor) -> Tensor:
+    """Each query's product with the vector of its distance to each earlier key (Huang et al. 2018).
+
+    `positions` is `[layers, width, distances]`, farthest first. The farthest stands for all beyond it.
+    """
+    time, (layers, width, known) = query.shape[1], positions.shape
+    columns = torch.arange(known - time, known + 1, device=query.device).clamp(0, known - 1)
+    products = (query.view(layers, -1, width) @ positions[..., columns]).view(len(query), -1)
+    # Rows that are one column too long slip by one each when they are read as a square.
+    return products[:, time - 1 : -1].unflatten(1, (time, time))
+
+
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, rate: float, positions: Tensor | None
+) -> Tensor:
+    if positions is None and not (query.is_cpu and rate):  # with dropout, the CPU has no fused kernel
         return F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
-    time, width = query.shape[2:]
-    future = query.new_full((time, time), -torch.inf).triu(1)
-    scores = torch.baddbmm(future, query.flatten(0, 1), key.flatten(0, 1).mT, alpha=width**-0.5)
-    return (dropout(scores.softmax(2), rate) @ value.flatten(0, 1)).view(query.shape)
+    shape, (time, width) = query.shape, query.shape[2:]
+    query, bias = query.flatten(0, 1), query.new_full((time, time), -torch.inf).triu(1)
+    if positions is not None:
+        bias = bias + _relative_scores(query, positions * width**-0.5)
+    scores = torch.baddbmm(bias, query, key.flatten(0, 1).mT, alpha=width**-0.5)
+    return (dropout(scores.softmax(2), rate) @ value.flatten(0, 1)).view(shape)
 
 
 class StackedTransformerLayer(nn.Module):
-    """`count` causal `nn.TransformerEncoderLayer`s on one input. Returns `[count, batch * time, dim]`."""
+    """`count` causal transformer layers on one input. Returns `[count, batch * time, dim]`.
+
+    With relative positions they are CPC_audio's, with no bias in the attention and no dropout on its sums.
+    """
 
     def __init__(self, count: int, dim: int, settings: LossSettings) -> None:
         super().__init__()
         if dim % HEADS:
             raise InputError(f"a transformer predictor needs a context whose width is a multiple of {HEADS}")
         self.count, self.rate = count, settings.dropout
-        self.qkv, self.output = StackedLinear(count, dim, 3 * dim), StackedLinear(count, dim, dim)
+        stock, width = not settings.positions, dim // HEADS
+        self.qkv, self.output = (
+            StackedLinear(count, dim, 3 * dim, stock),
+            StackedLinear(count, dim, dim, stock),
+        )
+        vectors = torch.empty(count, width, settings.positions).uniform_(-(width**-0.5), width**-0.5)
+        self.positions = None if stock else nn.Parameter(vectors)
         self.expand = StackedLinear(count, dim, settings.feedforward)
         self.contract = StackedLinear(count, settings.feedforward, dim)
         self.norm1, self.norm2 = StackedNorm(count, dim), StackedNorm(count, dim)
@@ -74,10 +99,11 @@ class StackedTransformerLayer(nn.Module):
         rate = self.rate if self.training else 0.0
         x = context.flatten(0, 1).expand(self.count, -1, -1)
         query, key, value = self.qkv(x).view(-1, time, 3, HEADS, dim // HEADS).permute(2, 0, 3, 1, 4)
-        attended = _causal_attention(query, key, value, rate).transpose(1, 2).reshape(x.shape)
-        x = self.norm1(x + dropout(self.output(attended), rate))
+        attended = _causal_attention(query, key, value, rate, self.positions).transpose(1, 2).reshape(x.shape)
+        residual_rate = rate * (self.positions is None)
+        x = self.norm1(x + dropout(self.output(attended), residual_rate))
         fed = DroppedReluProduct.apply(self.expand(x), self.contract.weight, rate)
-        return self.norm2(x + dropout(fed + self.contract.bias.to(fed.dtype), rate))
+        return self.norm2(x + dropout(fed + self.contract.bias.to(fed.dtype), residual_rate))  # type: ignore[union-attr]
 
 
 class TransformerPredictor(nn.Module):

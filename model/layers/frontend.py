@@ -6,10 +6,7 @@ from torch.nn import functional as F
 from torchaudio.functional import create_dct
 from torchaudio.transforms import MelSpectrogram
 
-from .settings import FRAME, MEL_WINDOW, MELS, SAMPLE_RATE
-
-MEL_FLOOR = 1e-6
-MEL_REACH = (MEL_WINDOW - FRAME) // 2
+from ..settings import FRAME, MEL_REACH, MEL_WINDOW, MELS, SAMPLE_RATE, ModelSettings
 
 
 class Frontend(nn.Module):
@@ -40,7 +37,7 @@ class Frontend(nn.Module):
 
 
 class Waveform(Frontend):
-    def __init__(self) -> None:
+    def __init__(self, settings: ModelSettings) -> None:
         super().__init__(1)
 
     def measure(self, audio: Tensor) -> Tensor:
@@ -50,13 +47,16 @@ class Waveform(Frontend):
 class LogMel(Frontend):
     """Frame t is a 25 ms window centred on the audio from 10t to 10t + 10 ms."""
 
-    def __init__(self) -> None:
+    def __init__(self, settings: ModelSettings | None = None) -> None:
         super().__init__(MELS)
+        self.mel_floor = (settings or ModelSettings()).mel_floor
         with torch.device("cpu"):  # torchaudio looks at its filters' values, which "meta" does not have
             self.mel = MelSpectrogram(SAMPLE_RATE, MEL_WINDOW, hop_length=FRAME, n_mels=MELS, center=False)
 
     def measure(self, audio: Tensor) -> Tensor:
-        return (self.power(F.pad(audio, (MEL_REACH, MEL_REACH))) @ self.mel.mel_scale.fb + MEL_FLOOR).log()
+        return (
+            self.power(F.pad(audio, (MEL_REACH, MEL_REACH))) @ self.mel.mel_scale.fb + self.mel_floor
+        ).log()
 
     def power(self, audio: Tensor) -> Tensor:
         """Equals torchaudio's spectrogram, without its slow complex magnitude."""

@@ -57,7 +57,7 @@ class StridedConv(nn.Module):
         return F.linear(patches, torch.cat([self.weight.flatten(1), self.bias[:, None]], 1))
 
     def taps(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """What each half of the kernel meets, `[batch, steps, stride * inputs]`."""
+        """What each half of the kernel meets, `[batch, positions, stride * inputs]`."""
         padded = F.pad(x, (0, 0, (self.stride + 1) // 2, self.stride // 2))
         folded = padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
         return folded[:, :-1], folded[:, 1:]

@@ -37,9 +37,9 @@ class ReluConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         batch, time, inputs = x.shape
         stride = weight.shape[1] // 2
-        steps, start = time // stride, (stride + 1) // 2
+        positions, start = time // stride, (stride + 1) // 2
         # The windows lie end to end with their padding, each an even number of rows.
-        rows = steps + 2 - steps % 2
+        rows = positions + 2 - positions % 2
         folded = x.new_empty(batch * rows + 1, stride * inputs)
         padded = folded[:-1].view(batch, -1, inputs)
         padded[:, :start] = padded[:, start + time :] = folded[-1] = 0
@@ -50,16 +50,16 @@ class ReluConv(torch.autograd.Function):
         y, before, after = _two_taps(folded, taps[0].T, taps[1].T, taps[2].T, bias.to(x.dtype))
         ctx.save_for_backward(rectified, folded[1::2], before, after, *taps)
         ctx.start = start
-        return y.view(batch, rows, -1)[:, :steps]
+        return y.view(batch, rows, -1)[:, :positions]
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         rectified, middle, before, after, a, b, both = ctx.saved_tensors
-        (batch, time, inputs), (_, steps, outputs) = rectified.shape, gradient.shape
+        (batch, time, inputs), (_, positions, outputs) = rectified.shape, gradient.shape
         d_y = gradient.new_empty(2 * len(middle) + 1, outputs)
         by_window = d_y[1:].view(batch, -1, outputs)
-        by_window[:, :steps] = gradient
-        by_window[:, steps:] = d_y[0] = 0
+        by_window[:, :positions] = gradient
+        by_window[:, positions:] = d_y[0] = 0
 
         # The input's gradient is the same filter, run backwards.
         d_x = _two_taps(d_y, b, a, both, None)[0].view(batch, -1, inputs)[:, ctx.start : ctx.start + time]

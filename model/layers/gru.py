@@ -11,10 +11,10 @@ class Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        steps, batch, width = *inputs.shape[:2], weight.shape[1]
-        hidden = inputs.new_zeros(steps + 1, batch, width)
-        # Each step adds its recurrent share to these in place.
-        mixed = bias.repeat(steps, batch, 1)
+        positions, batch, width = *inputs.shape[:2], weight.shape[1]
+        hidden = inputs.new_zeros(positions + 1, batch, width)
+        # Each position adds its recurrent share to these in place.
+        mixed = bias.repeat(positions, batch, 1)
         mixed[..., : 2 * width] += inputs[..., : 2 * width]
         candidates = inputs[..., 2 * width :].clone()
         gates, (resets, updates, recalled) = mixed[..., : 2 * width], mixed.split(width, 2)
@@ -33,7 +33,7 @@ class Recurrence(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         hidden, mixed, candidates, weight = ctx.saved_tensors
         previous, (resets, updates, recalled) = hidden[:-1], mixed.chunk(3, 2)
-        # How each gate's input moves with its step's output, for all steps at once.
+        # How each gate's input moves with its position's output, for all positions at once.
         to_candidate = (1 - updates) * (1 - candidates.square())
         to_recalled = to_candidate * resets
         to_update = (previous - candidates) * updates * (1 - updates)

@@ -1,0 +1,23 @@
+"""The public names, for programs that need no Sacred run. docs/python.md describes them."""
+
+from cpc_speech.configs.schema import AbxSettings, Config, ProbeSettings, UnitsSettings
+from cpc_speech.data.corpus import load_corpus
+from cpc_speech.data.download import download_librispeech
+from cpc_speech.data.phones import read_alignments
+from cpc_speech.model.cpc import CPC
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.export import to_onnx
+from cpc_speech.model.infonce import Contrastive
+from cpc_speech.model.objective import Inputs, Objective, Totals, total
+from cpc_speech.model.storage import load_model
+from cpc_speech.tracking.comparison import compare_runs
+from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.training.launch import keep_freed_memory
+from cpc_speech.training.resume import load_config
+from cpc_speech.training.train import train
+from cpc_speech.validation.abx import Abx
+from cpc_speech.validation.baselines import baselines
+from cpc_speech.validation.extract import write_features
+from cpc_speech.validation.probes.probe import Probes
+from cpc_speech.validation.sources import FeatureSource, NetworkSource
+from cpc_speech.validation.units import write_units

@@ -1,0 +1,57 @@
+"""The seam between a loss and the trainer: a module from a batch to named totals."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .cpc import CPC
+from .settings import LossSettings
+
+# Sums beside their counts. They add up over batches and ranks, and are divided once.
+Totals = dict[str, Tensor]
+
+
+class Inputs(NamedTuple):
+    audio: Tensor  # [windows, samples], zero past each length
+    lengths: Tensor
+    speakers: Tensor  # a number per window, equal for one speaker
+    augmented: Tensor | None = None  # the same windows with effects, if any are set
+
+
+def total(summed: Tensor, count: Tensor) -> Tensor:
+    """One entry of `Totals`. A vector of sums gives one numbered metric per element."""
+    return torch.stack([summed.float(), count.float()])
+
+
+def mean(entry: Tensor) -> Tensor:
+    return entry[0] / entry[1].detach().clamp(min=1)
+
+
+def add_up(parts: list[Totals]) -> Totals:
+    names = {name: None for part in parts for name in part}
+    return {name: torch.stack([part[name] for part in parts if name in part]).sum(0) for name in names}
+
+
+def as_metrics(totals: Totals, split: str) -> dict[str, float]:
+    """`loss` becomes `loss.valid`, and `loss.chance` becomes `loss.valid_chance`."""
+    metrics = {}
+    for name, entry in totals.items():
+        group, _, detail = name.partition(".")
+        full, values = f"{group}.{split}{'_' * bool(detail)}{detail}", mean(entry).tolist()
+        metrics |= (
+            {f"{full}_{n:02d}": v for n, v in enumerate(values, 1)} if entry.ndim > 1 else {full: values}
+        )
+    return metrics
+
+
+class Objective(nn.Module):
+    """Holds the network and any weights of its own. Draw randomness from torch, which is seeded."""
+
+    def __init__(self, model: CPC, settings: LossSettings) -> None:
+        super().__init__()
+        self.model, self.settings = model, settings
+
+    def forward(self, batch: Inputs) -> Totals:
+        """The mean of `loss` is minimised. Every other entry is logged."""
+        raise NotImplementedError

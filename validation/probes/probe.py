@@ -1,0 +1,118 @@
+"""What a linear classifier finds in a model's features, beside baselines."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cpc_speech.configs.schema import ProbeSettings
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.data.phones import Alignments
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
+from cpc_speech.validation.baselines import LogMelFeatures
+from cpc_speech.validation.figures import confusion_figure, panels_figure, tsne_figure
+from cpc_speech.validation.probes.decoder import Decoder, reconstruction_errors, to_audio
+from cpc_speech.validation.probes.tasks import ONE_IN, Features, compute_features, plan_tasks
+from cpc_speech.validation.probes.verification import make_trials, read_trials
+from cpc_speech.validation.sources import FeatureSource, NetworkSource, sampled_frames
+
+log = logging.getLogger("cpc")
+
+TSNE_SPEAKERS, TSNE_UTTERANCES = 40, 1000
+CLIPS, CLIP_SAMPLES = 2, 4 * SAMPLE_RATE
+EER = "verification_eer"
+
+
+@dataclass
+class Report:
+    probes: dict[str, Any]  # by probe, then by source
+    decoder: dict[str, float] = field(default_factory=dict)
+    figures: dict[str, np.ndarray] = field(default_factory=dict)
+    audio: dict[str, np.ndarray] = field(default_factory=dict)
+
+
+class Probes:
+    """The probes that one corpus allows, on which any number of sources can be scored."""
+
+    def __init__(
+        self, corpus: Corpus, phones: Alignments | None = None, settings: ProbeSettings | None = None
+    ) -> None:
+        self.corpus, self.settings, table = corpus, (settings := settings or ProbeSettings()), corpus.table
+        self.wanted = sampled_frames(table, settings.max_frames)
+        self.tasks = plan_tasks(table, self.wanted, phones, settings)
+        self.trials = read_trials(Path(settings.trials), table) if settings.trials else make_trials(table)
+        if not (self.tasks or self.trials or settings.decoder_steps):
+            raise InputError(
+                "nothing to probe: give phones, or a corpus with two speakers and several utterances each"
+            )
+        if self.trials and settings.shuffle_labels:
+            np.random.default_rng(0).shuffle(self.trials.same)
+
+    def score(self, model: FeatureSource, beside: Mapping[str, FeatureSource] | None = None) -> Report:
+        seen = np.isin(self.corpus.table.keys(), model.seen)
+        tested = {
+            name: (task.chance, np.unique(task.utterance[task.test])) for name, task in self.tasks.items()
+        }
+        if self.trials:
+            tested[EER] = 0.5, np.unique(self.trials.pairs)
+        report = Report({})
+        for name, (chance, rows) in tested.items():
+            share = float(seen[rows].mean())
+            report.probes[name] = {
+                "chance": chance,
+                "test_utterances": len(rows),
+                "heard_in_pretraining": share,
+            }
+        for title, source in {"model": model, **(beside or {})}.items():
+            log.info("Probing %s", title)
+            features = self._features(source)
+            for name, task in self.tasks.items():
+                score, truth, predictions = task.score(features)
+                report.probes[name][title] = score._asdict()
+                if source is model and not task.pooled:
+                    report.figures[f"Confusion/{name}"] = confusion_figure(
+                        truth, predictions, task.names, name
+                    )
+            if self.trials:
+                report.probes[EER][title] = self.trials.score(features.pooled)._asdict()
+            if source is model:
+                report.figures["TSNE"] = self._draw_speakers(features)
+                if self.settings.decoder_steps:
+                    self._decode(model, features, report)
+        return report
+
+    def _features(self, source: FeatureSource) -> Features:
+        return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files)
+
+    def _draw_speakers(self, features: Features) -> np.ndarray:
+        speakers, shown = self.corpus.table.speaker, {"", *self.corpus.table.speakers[:TSNE_SPEAKERS]}
+        rows = np.flatnonzero(np.isfinite(features.pooled).all(1) & [name in shown for name in speakers])
+        rows = np.random.default_rng(0).permutation(rows)[:TSNE_UTTERANCES]
+        return tsne_figure(features.pooled[rows], speakers[rows], "mean features of each utterance")
+
+    def _decode(self, model: FeatureSource, features: Features, report: Report) -> None:
+        table, mel = self.corpus.table, NetworkSource(LogMelFeatures())
+        targets = self._features(mel).frames
+        utterance = np.arange(len(table)).repeat([len(frames) for frames in self.wanted])
+        readable, held = np.isfinite(features.frames).all(1), utterance % ONE_IN == 1
+        fit, test = readable & ~held, readable & held
+        if not test.any() or not fit.any():
+            raise InputError("probe.decoder_steps needs at least two utterances")
+        decoder = Decoder(features.frames[fit], targets[fit], self.settings.decoder_steps)
+        for number, row in enumerate(np.unique(utterance[test])[:CLIPS]):
+            audio = table.read(row, 0, CLIP_SAMPLES)
+            rebuilt = decoder(model.features(audio))
+            panels = {"original": mel.features(audio).T, "rebuilt from the features": rebuilt.T}
+            report.figures[f"Decoder/{number}"] = panels_figure(panels, len(audio) / SAMPLE_RATE)
+            report.audio |= {
+                f"Decoder/{number}_original": audio,
+                f"Decoder/{number}_rebuilt": to_audio(rebuilt),
+            }
+        report.decoder = reconstruction_errors(decoder(features.frames[test]), targets[test])
+        log.info(
+            "Decoder on held-out utterances: L1 %.3f, spectral convergence %.3f", *report.decoder.values()
+        )
