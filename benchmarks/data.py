@@ -46,14 +46,14 @@ def loaded_in_new_process(manifest: Path | None) -> tuple[float, float]:
     return finished.seconds, finished.peak_mb
 
 
-def batches_of(table, workers: int, cache: Path | None = None):
+def batches_of(table, workers: int, settings: DataSettings | None = None):
     from cpc_speech.data.loader import WindowReader, load_batches
     from cpc_speech.data.plan import BatchPlan, WindowShape
 
     shape = WindowShape(20480, 320, 960, 2240)
     plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 64), 1, 0)
     batches = load_batches(
-        WindowReader(table, cache), map(plan.__getitem__, itertools.count()), workers, False
+        WindowReader(table, settings), map(plan.__getitem__, itertools.count()), workers, False
     )
     return plan.batches_per_epoch, closing(batches)
 
@@ -72,9 +72,10 @@ def main() -> None:
             print(f"{rows:,} rows: scan {first:.1f} s, then {again:.1f} s and {peak - idle_mb:.0f} MB more")
 
         settings = DataSettings(cache_dir=scratch)
-        table = load_corpus(os.path.abspath(options.corpus), None, settings).table
-        for name, cache in {"files": None, "the decoded cache": settings.cache}.items():
-            with batches_of(table, 0, cache)[1] as batches:
+        for name, decode_once in {"files": False, "the decoded cache": True}.items():
+            chosen = DataSettings(cache_dir=scratch, decode_once=decode_once)
+            table = load_corpus(os.path.abspath(options.corpus), None, chosen).table
+            with batches_of(table, 0, chosen)[1] as batches:
                 for _ in range(2):  # the first pass warms the page cache
                     began = time.process_time()
                     windows = sum(len(batch.audio) for batch in itertools.islice(batches, 100))

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from platformdirs import user_cache_path
 from pydantic import AfterValidator, Field, field_validator
@@ -21,8 +21,14 @@ class DataSettings(Settings):
     """samples per training window, at 16 kHz"""
     speaker_pattern: Text | None = None
     """regular expression whose first group finds the speaker in a file's path"""
-    decode_once: bool = False
-    """train from a decoded, memory-mapped copy in cache_dir (230 MB per hour)"""
+    speaker_column: Text | Annotated[int, Field(ge=1)] | None = None
+    """the manifest's column of speakers, by name, or by number if it has no header"""
+    time_unit: Literal["seconds", "milliseconds", "samples"] | None = None
+    """of a manifest's start and end; None goes by their names and values"""
+    first_channel: Literal[0, 1] | None = None
+    """the number that a manifest gives to a file's first channel; None goes by its values"""
+    decode_once: bool | None = None
+    """keep decoded audio in cache_dir (115 MB per hour); None does so for compressed files, such as MP3"""
     cache_dir: Location | None = None
     """for scans, decoded audio and the demo corpus; None is the user's cache folder"""
 

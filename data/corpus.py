@@ -2,33 +2,33 @@
 
 import logging
 import os
-import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.decoded import Access, decode
 from cpc_speech.data.demo import demo_corpus
-from cpc_speech.data.entry import Entry, is_audio, stem
-from cpc_speech.data.folders import labels_from_path, read_folder
-from cpc_speech.data.kaldi import read_kaldi
-from cpc_speech.data.manifests import locate, read_manifest
+from cpc_speech.data.entry import is_audio, stem
 from cpc_speech.data.scan import scan
+from cpc_speech.data.sources.folders import read_folder
+from cpc_speech.data.sources.kaldi import read_kaldi
+from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing, as_text
+from cpc_speech.data.sources.manifests import locate, read_manifest
+from cpc_speech.data.sources.paths import label_by_path
+from cpc_speech.data.sources.repeats import check_repeats, safe_id, with_unique_ids, without_copies
+from cpc_speech.data.sources.spans import find_channels, find_spans
 from cpc_speech.data.table import TEXT, Table, hash_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
-ROWS_PER_BLOCK = 4096
 MAX_BAD_SHARE = 0.1
 MAX_NAMED = 20
-SEGMENT_SLACK = SAMPLE_RATE // 2  # rounded end times may overshoot their file
 
 
 class BadFiles:
@@ -60,136 +60,113 @@ class Corpus:
     bad_files: BadFiles
 
 
+class Contents(NamedTuple):
+    table: Table  # the usable utterances
+    problems: dict[str, str]  # what is wrong with the others
+    passed_over: Counter[str]  # files that are not audio, by suffix
+
+    @property
+    def files(self) -> int:
+        return len(np.unique(self.table.stamp)) + len(self.problems)
+
+
 def load_corpus(sources: str | list[str] | None, audio_root: str | None, settings: DataSettings) -> Corpus:
     """Read the sources and skip their bad files."""
-    table, problems, files = read_corpus(sources, audio_root, settings)
-    if not len(table):
-        file, reason = next(iter(problems.items()))
+    contents = read_corpus(sources, audio_root, settings)
+    if not len(contents.table):
+        file, reason = next(iter(contents.problems.items()))
         raise InputError(f"{sources} holds no usable audio. For example, {file}: {reason}")
-    bad_files = BadFiles(files)
-    bad_files.add(problems)
-    return Corpus(table, bad_files)
+    bad_files = BadFiles(contents.files)
+    bad_files.add(contents.problems)
+    return Corpus(contents.table, bad_files)
 
 
-def read_corpus(
-    sources: str | list[str] | None, audio_root: str | None, settings: DataSettings
-) -> tuple[Table, dict[str, str], int]:
-    """Return the usable utterances, what is wrong with the others, and the number of files."""
+def read_corpus(sources: str | list[str] | None, audio_root: str | None, settings: DataSettings) -> Contents:
     if sources is None:
         log.info("No corpus was given: using the SYNTHETIC demo corpus, which is not real speech.")
         sources = str(demo_corpus(settings.cache))
     if audio_root and not os.path.isdir(audio_root):
         raise InputError(f"audio_root {audio_root} is not a folder")
-    tables = []
+    paths = [Path(source) for source in ([sources] if isinstance(sources, str) else sources)]
+    # Every source is read before any is decoded, so that a fault in the last does not wait for that.
+    listings = [_list(path, Path(audio_root) if audio_root else None, settings) for path in paths]
+    passed_over = sum((listing.passed_over for listing in listings), Counter[str]())
     problems: dict[str, str] = {}
-    for source in [sources] if isinstance(sources, str) else sources:
-        table, found = _read_source(Path(source), Path(audio_root) if audio_root else None, settings)
-        tables.append(table)
-        problems |= found
-    table = _with_unique_ids(Table.join(tables))
-    return table, problems, len(np.unique(table.stamp)) + len(problems)
+    table = Table.join([_tabulate(listings.pop(0), path, settings, problems) for path in paths])
+    table = without_copies(_decoded(table, problems))
+    return Contents(with_unique_ids(table), problems, passed_over)
 
 
-def _entries(source: Path, audio_root: Path | None) -> tuple[Iterator[Entry], Path | None]:
-    """The source's entries, and the folder that speakers' folders lie in, if that is known."""
+def _list(source: Path, audio_root: Path | None, settings: DataSettings) -> Listing:
     if not source.exists():
         raise InputError(f"corpus {source} does not exist")
     if source.name == "wav.scp":
         source = source.parent
     if (source / "wav.scp").exists():
-        return locate(read_kaldi(source), source / "wav.scp", audio_root), audio_root
-    if source.is_dir():
-        return read_folder(source), source
-    if is_audio(source.name):
-        return iter([Entry(source.as_posix())]), source.parent
-    return read_manifest(source, audio_root), audio_root
+        listing = locate(read_kaldi(source), source / "wav.scp", audio_root)
+    elif source.is_dir():
+        listing = read_folder(source, settings)
+    elif is_audio(source.name):
+        listing = Listing(as_text([source.as_posix()]), root=source.parent)
+    else:
+        listing = read_manifest(source, audio_root, settings)
+    if not len(listing.file):
+        others = f", only {count_suffixes(listing.passed_over)}" if listing.passed_over else ""
+        raise InputError(f"{source} holds no audio (WAV, FLAC, MP3, M4A, Ogg and the like){others}")
+    return listing
 
 
-def _columns(entries: Iterator[Entry], source: Path) -> list[np.ndarray]:
-    """Turn entries into arrays a block at a time, so that they never all exist as objects."""
-    columns: list[list[np.ndarray]] = [[] for _ in Entry._fields]
-    types: list[DTypeLike] = [TEXT, TEXT, TEXT, TEXT, np.float64, np.float64, np.bool_]
-    while block := list(islice(entries, ROWS_PER_BLOCK)):
-        for column, values, dtype in zip(columns, zip(*block, strict=True), types, strict=True):
-            try:
-                column.append(np.array(values, dtype))
-            except UnicodeEncodeError as error:
-                raise InputError(f"the file name {error.object!a} is not UTF-8: rename it") from None
-    if not columns[0]:
-        raise InputError(f"{source} holds no audio (WAV, FLAC, MP3, Ogg, Opus or SPHERE)")
-    return [np.concatenate(columns.pop(0)) for _ in types]
+def count_suffixes(counts: Counter[str]) -> str:
+    return ", ".join(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
 
 
-def _common_folder(files: np.ndarray) -> str:
-    folder = os.path.commonpath([os.path.dirname(files.min()), os.path.dirname(files.max())])
-    return Path(folder).as_posix().rstrip("/") + "/"
-
-
-def _fill_in_labels(columns: list[np.ndarray], root: Path | None, speaker_pattern: str | None) -> None:
-    """Take from each file's path what its entry leaves empty."""
-    file, name, speaker, recording = columns[:4]
-    prefix = f"{root.as_posix().rstrip('/')}/" if root else _common_folder(file)
-    pattern = re.compile(speaker_pattern) if speaker_pattern else None
-    labelled = bool((speaker != "").any()) and not pattern
-    for at in range(0, len(file), ROWS_PER_BLOCK):
+def _ids(listing: Listing) -> np.ndarray:
+    ids = np.zeros(len(listing.file), TEXT)
+    given = listing.given.get("id", ids)
+    for at in range(0, len(ids), ROWS_PER_BLOCK):
         rows = slice(at, at + ROWS_PER_BLOCK)
-        files = file[rows].tolist()
-        found = [labels_from_path(f, prefix, pattern) for f in files]
-        if not labelled:
-            speaker[rows] = [labels[0] for labels in found]
-        recordings = zip(recording[rows].tolist(), found, strict=True)
-        recording[rows] = [given or labels[1] for given, labels in recordings]
-        names = zip(name[rows].tolist(), files, strict=True)  # ids become file names
-        name[rows] = [given.replace("/", "-").replace("\\", "-") if given else stem(f) for given, f in names]
+        names = zip(given[rows].tolist(), listing.file[rows].tolist(), strict=True)
+        ids[rows] = [safe_id(name or stem(file)) for name, file in names]
+    return ids
 
 
-def _read_source(
-    source: Path, audio_root: Path | None, settings: DataSettings
-) -> tuple[Table, dict[str, str]]:
-    entries, root = _entries(source, audio_root)
-    columns = _columns(entries, source)
-    _fill_in_labels(columns, root, settings.speaker_pattern)
-    order = np.argsort(columns[1], kind="stable")
+def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: dict[str, str]) -> Table:
+    """The listing's usable rows, in the order of their ids. The others are added to `problems`."""
+    ids = _ids(listing)
+    speaker, recording, speakers_from = label_by_path(listing, settings.speaker_pattern)
+    cache = None if settings.decode_once is False else settings.cache
+    headers = scan(listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz", cache)
+    start, end, outside = find_spans(listing.times, headers, source, settings)
+    channel, lacking = find_channels(listing, headers, source, settings)
+
+    usable = start < end
+    problems |= headers.problems
+    problems |= dict.fromkeys(listing.file[(headers.rate > 0) & (headers.length == 0)].tolist(), "empty")
+    for row, fault in (outside | lacking).items():
+        usable[row] = False
+        problems[f"{listing.file[row]} ({ids[row]})"] = fault
+    columns = {"id": ids, "file": listing.file, "start": start, "end": end, "channel": channel}
+    columns |= {"speaker": speaker, "recording": recording}
+    columns |= {name: getattr(headers, name) for name in ("rate", "stamp", "digest", "access")}
+    order = np.argsort(ids, kind="stable")
+    order = order[usable[order]]
+    sheet, timed = listing.labels, listing.times is not None
     # One column at a time, so that the table is never in memory twice.
-    file, name, speaker, recording, start, end, in_samples = (columns.pop(0)[order] for _ in Entry._fields)
-
-    frames, rate, stamp, digest, problems = scan(
-        file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz"
-    )
-    rate = rate.clip(min=1)
-    length = frames * SAMPLE_RATE // rate
-    scale = np.where(in_samples, SAMPLE_RATE / rate, SAMPLE_RATE)
-    start, end = np.rint(start * scale), np.rint(end * scale)
-    outside = (start >= np.minimum(end, length)) | (np.isfinite(end) & (end > length + SEGMENT_SLACK))
-    for row in np.flatnonzero(outside & (frames > 0)):
-        span = f"{start[row] / SAMPLE_RATE:g} to {end[row] / SAMPLE_RATE:g} s"
-        problems[f"{file[row]} ({name[row]})"] = f"{span} is not within its {length[row] / SAMPLE_RATE:g} s"
-    start, end = (np.minimum(times, length).astype(np.int64) for times in (start, end))
-    table = Table(name, file, start, end, speaker, recording, rate.astype(np.int32), stamp, digest)
-    return table[~outside] if outside.any() else table, problems
-
-
-def _with_unique_ids(table: Table) -> Table:
-    """Drop rows that are listed twice, give rows that share an id longer ones, and sort."""
-    _, first = np.unique(table.stamp + table.keys(), return_index=True)
-    if len(first) < len(table):
-        table = table[np.sort(first)]
-    table = _sorted(table)
-    repeats = np.flatnonzero(table.id[:-1] == table.id[1:])
-    if len(clashing := np.union1d(repeats, repeats + 1)):
-        ids, prefix = table.id.copy(), _common_folder(table.file[clashing])
-        taken = Counter(ids)
-        _, file_of, segments = np.unique(table.stamp, return_inverse=True, return_counts=True)
-        for row in clashing:
-            longer = os.path.splitext(table.file[row].removeprefix(prefix))[0].replace("/", "-")
-            if segments[file_of[row]] > 1:
-                longer += f"-{table.start[row] * 1000 // SAMPLE_RATE:09d}"
-            taken[longer] += 1
-            ids[row] = longer if taken[longer] == 1 else f"{longer}~{taken[longer]}"
-        table = _sorted(replace(table, id=ids))
+    del ids, speaker, recording, headers
+    listing.file, listing.given = order, {}
+    table = Table(**{name: columns.pop(name)[order] for name in list(columns)}, listed=order)
+    table = replace(table, sheet=sheet, speakers_from=tuple(speakers_from), cache=cache)
+    check_repeats(table, source, timed)
     return table
 
 
-def _sorted(table: Table) -> Table:
-    in_order = (table.id[:-1] <= table.id[1:]).all()
-    return table if in_order else table[np.argsort(table.id, kind="stable")]
+def _decoded(table: Table, problems: dict[str, str]) -> Table:
+    """The scan decodes what is new. This adds single channels, and whatever the cache has lost since."""
+    if not table.cache:
+        return table
+    tracks, rows = table.tracks(), np.flatnonzero(table.access != Access.EXACT)
+    rows = np.sort(rows[np.unique(tracks[rows], return_index=True)[1]])
+    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows]), strict=True)
+    failed = {row: result for row, result in results if isinstance(result, str)}
+    problems |= {table.file[row]: reason for row, reason in failed.items()}
+    return table[~np.isin(tracks, tracks[list(failed)])] if failed else table

@@ -1,96 +1,149 @@
-"""A corpus decoded once into a memory-mapped file, for formats too slow to feed a GPU."""
+"""Audio decoded once and kept at 16 bits: a cache file for each audio file, checked as it is read."""
 
-import hashlib
 import logging
 import os
 import shutil
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+import struct
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import IntEnum
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from cpc_speech.data.files import atomic
-from cpc_speech.data.table import Table
-from cpc_speech.model.audio import AudioError, read_audio
+from cpc_speech.data.parallel import on_all_cores
+from cpc_speech.data.parallel import read_ahead as read_ahead
+from cpc_speech.model.audio import BLOCK, AudioError, Decoder, Header, estimate_seconds, to_16_bits
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
-PIECE = 60 * SAMPLE_RATE
-Task = TypeVar("Task")
-Result = TypeVar("Result")
+# A cache file is these records, then a trailer: length, rate, channels and their checksum.
+RECORD = np.dtype([("checksum", "<u4"), ("scale", "<f4"), ("samples", "<i2", BLOCK)])
+TRAILER = struct.Struct("<4q")
+FILES_TO_ESTIMATE = 64
+WAY_OUT = "Set data.cache_dir to another folder, or data.decode_once=false"
 
 
-def read_ahead(read: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:
-    """Like `map`, in threads, holding only a few results at a time."""
-    with ThreadPoolExecutor(threads) as pool:
-        pending: deque[Future[Result]] = deque()
-        for task in tasks:
-            pending.append(pool.submit(read, task))
-            if len(pending) > 2 * threads:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+class Access(IntEnum):
+    EXACT = 0  # any window can be read from the file itself
+    COMPRESSED = 1  # decodes from its start only
+    SEEKABLE = 2  # compressed and long, and seeking in it is known to be right
 
 
-def decode_all(table: Table) -> Iterator[tuple[int, int, np.ndarray | AudioError]]:
-    """Yield the row, the length and the samples (or the fault) of every piece of the table, in order."""
+class DecodedFile(NamedTuple):
+    cache: Path
+    file: str
+    stamp: int
+    channel: int
 
-    def decode(piece: tuple[int, int]) -> tuple[int, int, np.ndarray | AudioError]:
-        row, start = piece
-        end = min(start + PIECE, int(table.end[row]))
+    @property
+    def path(self) -> str:
+        name = f"{self.stamp % 2**64:016x}"
+        return f"{self.cache}/decoded/{name[:2]}/{name}-{self.channel + 1}.s16"
+
+    def _checksums(self, records: np.ndarray, first: int) -> list[int]:
+        """Each depends on its place, so that records of another file or time do not pass."""
+        rows = records.view(np.uint8).reshape(-1, RECORD.itemsize)[:, 4:]
+        return [zlib.crc32(row, (self.stamp + at) % 2**32) for at, row in enumerate(rows, first)]
+
+    def _trailer(self, header: Header) -> bytes:
+        return TRAILER.pack(*header, zlib.crc32(repr(tuple(header)).encode()))
+
+    def header(self) -> Header | None:
+        """None unless the cache file is there in full."""
+        with suppress(OSError), open(self.path, "rb", buffering=0) as stored:
+            size = stored.seek(-TRAILER.size, os.SEEK_END)
+            header = Header(*TRAILER.unpack(trailer := stored.read())[:3])
+            if trailer == self._trailer(header) and size == -(-header.length // BLOCK) * RECORD.itemsize:
+                return header
+        return None
+
+    def write(self) -> Header:
+        decoder, path, written = Decoder(self.file, self.channel), Path(self.path), 0
         try:
-            return row, end - start, read_audio(table.file[row], start, end)
-        except AudioError as error:
-            return row, end - start, error
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with atomic(path, sync=False) as stored:  # what a power cut spoils is noticed
+                for piece in decoder.pieces():
+                    samples, scales = to_16_bits(piece)
+                    records = np.empty(len(samples), RECORD)
+                    records["samples"], records["scale"] = samples, scales[:, 0]
+                    records["checksum"] = self._checksums(records, written)
+                    stored.write(records.tobytes())
+                    written += len(records)
+                stored.write(self._trailer(decoder.header))
+        except OSError as error:
+            raise InputError(
+                f"decoded audio cannot be written to {self.cache} ({error.strerror}). {WAY_OUT}"
+            ) from None
+        return decoder.header
 
-    pieces = ((row, at) for row in range(len(table)) for at in range(table.start[row], table.end[row], PIECE))
-    with tqdm(total=len(table), desc="Decoding", unit="utterance", delay=1, disable=None, leave=False) as bar:
-        for piece in read_ahead(decode, pieces, os.cpu_count() or 1):
-            bar.update(piece[0] - bar.n)
-            yield piece
+    def _stored(self, start: int, end: int) -> np.ndarray | None:
+        first = start // BLOCK
+        records = np.empty(-(-end // BLOCK) - first, RECORD)
+        with suppress(OSError), open(self.path, "rb") as stored:
+            stored.seek(first * RECORD.itemsize)
+            whole = stored.readinto(records.view(np.uint8).data) == records.nbytes
+            if whole and records["checksum"].tolist() == self._checksums(records, first):
+                audio = records["samples"] * records["scale"][:, None]
+                return audio.reshape(-1)[start - first * BLOCK : end - first * BLOCK]
+        return None
+
+    def read(self, start: int, end: int) -> np.ndarray:
+        audio = self._stored(start, end)
+        if audio is None:
+            log.warning("The decoded copy of %s is damaged or gone: rebuilding it.", self.file)
+            audio = self._stored(start, end) if self.write().length >= end else None
+        if audio is None:
+            raise AudioError(self.file, "changed while it was in use")
+        return audio
 
 
-class DecodedAudio:
-    """The file holds every utterance as float32, then one byte per utterance: whether it decoded."""
+def _write(copy: DecodedFile) -> Header | str:
+    try:
+        return copy.write()
+    except AudioError as error:
+        return error.reason
 
-    def __init__(self, table: Table, cache: Path) -> None:
-        key = hashlib.sha256(np.stack([table.stamp, table.start, table.end]).tobytes()).hexdigest()
-        self.path = cache / "decoded" / f"{key[:24]}.f32"
-        self.first = table.length.cumsum() - table.length
-        self.total = int(table.length.sum())
-        if not self.path.exists():
-            self._build(table)
-        self.holds = np.fromfile(self.path, np.bool_, offset=4 * self.total)
 
-    def _build(self, table: Table) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        size = f"{4 * self.total / 1e9:.1f} GB in {self.path.parent}"
-        if 4 * self.total > shutil.disk_usage(self.path.parent).free:
-            raise InputError(f"data.decode_once needs {size}, more than is free. Set data.cache_dir")
-        log.info("Decoding the corpus once: %s", size)
-        holds = np.ones(len(table), np.bool_)
-        with atomic(self.path) as file:
-            for row, length, audio in decode_all(table):
-                if isinstance(audio, AudioError):
-                    holds[row], audio = False, np.zeros(length, np.float32)
-                file.write(audio.tobytes())
-            file.write(holds.tobytes())
+def _check_room(copies: Sequence[DecodedFile]) -> None:
+    """Sizes are estimated from the headers of a few of the files."""
+    seconds, sampled, total = 0.0, 0, 0
+    for number, copy in enumerate(copies):
+        with suppress(OSError, AudioError):
+            total += (size := os.path.getsize(copy.file))
+            if number % -(-len(copies) // FILES_TO_ESTIMATE) == 0:
+                seconds += estimate_seconds(copy.file) or size / 8000
+                sampled += size
+    needed = 2 * SAMPLE_RATE * seconds * total / max(1, sampled) + RECORD.itemsize * len(copies)
+    cache = copies[0].cache
+    free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
+    size = f"about {needed / 1e6:,.1f} MB in {cache}"
+    if needed > free:
+        raise InputError(f"decoding the corpus needs {size}, where {free / 1e6:,.1f} MB is free. {WAY_OUT}")
+    log.info("Decoding %s file%s once: %s", f"{len(copies):,}", "s" * (len(copies) > 1), size)
 
-    @cached_property
-    def samples(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.path, np.float32, "r", shape=self.total))
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker maps the file itself instead of being sent a copy."""
-        return {name: value for name, value in vars(self).items() if name != "samples"}
+def decode(copies: Sequence[DecodedFile]) -> list[Header | str]:
+    """Write the cache files that are not there in full. Returns each file's header, or what is wrong."""
+    found = [copy.header() for copy in copies]
+    missing = [copy for copy, header in zip(copies, found, strict=True) if not header]
+    if missing:
+        _check_room(missing)
+    made = iter(list(on_all_cores(_write, missing, "Decoding")))
+    return [header or next(made) for header in found]
 
-    def read(self, row: int, offset: int, length: int) -> np.ndarray:
-        start = self.first[row] + offset
-        return self.samples[start : start + length]
+
+def decode_missing(copies: Sequence[DecodedFile]) -> np.ndarray:
+    """Which files are in the cache after `decode`. One that fails is not tried again until it changes."""
+    whole = np.array([not os.path.exists(f"{copy.path}.bad") for copy in copies], bool)
+    tried = np.flatnonzero(whole)
+    for at, result in zip(tried, decode([copies[at] for at in tried]), strict=True):
+        if isinstance(result, str):
+            whole[at] = False
+            Path(f"{copies[at].path}.bad").touch()
+    return whole

@@ -1,27 +1,25 @@
-"""What a source says about one utterance, before its audio has been looked at."""
+"""Reading the entries of users' lists: names of audio files, and times."""
 
 import math
-from typing import NamedTuple
+import re
 
 from cpc_speech.model.errors import InputError
 
-AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".sph", ".wv1")
-
-
-class Entry(NamedTuple):
-    """Text left empty is taken from the file's path."""
-
-    file: str
-    id: str = ""
-    speaker: str = ""
-    recording: str = ""
-    start: float = 0.0
-    end: float = math.inf
-    in_samples: bool = False  # start and end count the file's own samples, not seconds
+# Where one recording is there in several formats, the earliest of these is kept.
+AUDIO_SUFFIXES = (
+    *(".flac", ".wav", ".wave", ".sph", ".nist", ".wv1", ".aiff", ".aif", ".aifc", ".caf", ".au", ".w64"),
+    *(".rf64", ".wv", ".ape", ".m4a", ".m4b", ".opus", ".ogg", ".oga", ".spx", ".webm", ".mka", ".aac"),
+    *(".mp3", ".mp2", ".ac3", ".wma", ".amr", ".3gp", ".mp4", ".mkv", ".mov"),
+)
+CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]\d(?:\.\d+)?)")
 
 
 def is_audio(name: str) -> bool:
     return name.lower().endswith(AUDIO_SUFFIXES)
+
+
+def format_rank(file: str) -> int:
+    return next((at for at, suffix in enumerate(AUDIO_SUFFIXES) if file.lower().endswith(suffix)), 99)
 
 
 def stem(file: str) -> str:
@@ -30,10 +28,12 @@ def stem(file: str) -> str:
 
 
 def parse_time(text: str, place: str) -> float:
+    number = text.replace(",", ".")
     try:
-        time = float(text.replace(",", "."))
+        time = float(number)
     except ValueError:
-        time = math.nan
+        clock = CLOCK.fullmatch(number)
+        time = 3600 * int(clock[1] or 0) + 60 * int(clock[2]) + float(clock[3]) if clock else math.nan
     if not 0 <= time < math.inf:
         raise InputError(f"{place}: {text!r} is not a time")
     return time

@@ -1,7 +1,9 @@
-"""Reading users' text files, and writing files that are either whole or absent."""
+"""Finding and reading users' files, and writing files that are either whole or absent."""
 
+import gzip
 import os
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,10 +12,31 @@ from typing import BinaryIO
 from cpc_speech.model.errors import InputError
 
 
+def find_files(root: Path) -> Iterator[str]:
+    """Every file under `root` that is not hidden. Links are followed, each folder once."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    visited = set()
+    for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
+        if (real := os.path.realpath(folder)) in visited:
+            subfolders.clear()
+            continue
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        prefix = Path(folder).as_posix()
+        yield from (f"{prefix}/{name}" for name in sorted(names) if name[0] != ".")
+
+
 def read_lines(path: Path) -> Iterator[str]:
+    if path.exists() and not path.is_file():  # a pipe would wait for ever
+        raise InputError(f"{path} is not a regular file")
     try:
-        with path.open(encoding="utf-8-sig") as lines:
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
             yield from lines
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is not a whole gzip file ({error})") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save it as UTF-8") from None
 

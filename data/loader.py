@@ -2,6 +2,7 @@
 
 import signal
 from collections.abc import Generator, Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.data.decoded import DecodedAudio
+from cpc_speech.data.decoded import Access, decode_missing
 from cpc_speech.data.plan import Windows
 from cpc_speech.data.table import Table
-from cpc_speech.model.audio import AudioError, read_audio
+from cpc_speech.model.audio import AudioError
 
 
 class Batch(NamedTuple):
@@ -24,8 +25,21 @@ class Batch(NamedTuple):
 
 class WindowReader(Dataset[Batch]):
     def __init__(self, table: Table, settings: DataSettings | None = None) -> None:
-        self.file, self.start, self.length = table.file, table.start, table.length
-        self.decoded = DecodedAudio(table, settings.cache) if settings and settings.decode_once else None
+        self.table, self.length = replace(table, sheet={}), table.length
+        # Compressed files have been decoded by the scan. `decode_once=true` adds the others.
+        self.cache = settings.cache if settings and settings.decode_once else None
+        self.cached = np.zeros(len(table), bool)
+        if self.cache:
+            exact = np.flatnonzero(table.access == Access.EXACT)
+            _, first, track_of = np.unique(table.tracks()[exact], return_index=True, return_inverse=True)
+            whole = decode_missing([table.decoded(row, self.cache) for row in exact[first]])
+            self.cached[exact] = whole[track_of]
+
+    def _read(self, row: int, offset: int, length: int) -> np.ndarray:
+        if self.cache and self.cached[row]:
+            start = int(self.table.start[row]) + offset
+            return self.table.decoded(row, self.cache).read(start, start + length)
+        return self.table.read(row, offset, length)
 
     def __getitem__(self, windows: Windows) -> Batch:
         audio = np.zeros((len(windows.rows), windows.samples), np.float32)
@@ -34,13 +48,9 @@ class WindowReader(Dataset[Batch]):
         for at, (row, offset) in enumerate(zip(windows.rows.tolist(), windows.offsets.tolist(), strict=True)):
             length = int(lengths[at])
             try:
-                if self.decoded and self.decoded.holds[row]:
-                    audio[at, :length] = self.decoded.read(row, offset, length)
-                else:
-                    start = int(self.start[row]) + offset
-                    audio[at, :length] = read_audio(self.file[row], start, start + length)
+                audio[at, :length] = self._read(row, offset, length)
             except AudioError as error:
-                problems[self.file[row]] = error.reason
+                problems[self.table.file[row]] = error.reason
                 lengths[at] = 0
         return Batch(
             torch.from_numpy(audio), torch.from_numpy(lengths), torch.tensor(windows.speakers), problems

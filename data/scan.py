@@ -1,37 +1,37 @@
-"""The length and rate of every file, from its header, remembered until the file changes."""
+"""The length and rate of every file, remembered until the file changes."""
 
 import logging
 import os
-import re
 import zipfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import soundfile
-from tqdm import tqdm
 
+from cpc_speech.data.decoded import Access, DecodedFile, decode
 from cpc_speech.data.entry import stem
 from cpc_speech.data.files import atomic
+from cpc_speech.data.parallel import on_all_cores
 from cpc_speech.data.table import hash_texts
+from cpc_speech.model.audio import MIXED, AudioError, Decoder, Header, can_seek, read_header
+from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
 FILES_PER_TASK = 256
-# libsndfile shortens a cut-off WAV silently, and says so only in its log.
-CUT_OFF_WAV = re.compile(r"^data : (\d+) \(should be \d+\)", re.MULTILINE)
-UNKNOWN_WAV_SIZE = 0x7FFF0000  # and above: written by a program that could not seek back
-UNKNOWN_FRAMES = 2**62
+LONG = 60 * SAMPLE_RATE  # too long to decode from the start for every window
+LENGTH, RATE, CHANNELS, ACCESS, DIGEST = range(5)
 
 
 class Headers(NamedTuple):
-    frames: np.ndarray  # 0 for a bad file
-    rate: np.ndarray
-    stamp: np.ndarray
+    length: np.ndarray  # at the model's rate
+    rate: np.ndarray  # 0 for a bad file
+    channels: np.ndarray
+    access: np.ndarray
     digest: np.ndarray
+    stamp: np.ndarray
     problems: dict[str, str]
 
 
@@ -52,51 +52,71 @@ def _digest(file: str) -> int:
         return int(hash_texts([f"{stem(file)} {size} {content.read(256).hex()}"])[0])
 
 
-def _read_header(file: str) -> tuple[int, int, int] | str:
-    """Frames, rate and digest, or what is wrong."""
+def _read_header(file: str) -> tuple[int, ...] | str:
+    """A row of the scan, or what is wrong. A compressed file's length is still to be found."""
     try:
-        with soundfile.SoundFile(file) as sound:
-            if sound.frames == 0:
-                return "empty"
-            cut = CUT_OFF_WAV.search(sound.extra_info)
-            if (cut and int(cut[1]) < UNKNOWN_WAV_SIZE) or sound.frames >= UNKNOWN_FRAMES:
-                return "truncated (it ends before its header says)"
-            return sound.frames, sound.samplerate, _digest(file)
-    except soundfile.LibsndfileError as error:
-        if not os.path.exists(file):
-            return "missing"
-        return f"unreadable ({error.error_string.strip(' .')})" if os.path.getsize(file) else "empty"
+        header = read_header(file)
+        return *(header or (0, 0, 0)), Access.EXACT if header else Access.COMPRESSED, _digest(file)
+    except AudioError as error:
+        return error.reason
+    except OSError as error:
+        return f"unreadable ({error.strerror})"
 
 
-def scan(files: np.ndarray, cache: Path) -> Headers:
+def _measure(file: str) -> Header | str:
+    decoder = Decoder(file)
+    try:
+        for _ in decoder.pieces():
+            pass
+    except AudioError as error:
+        return error.reason
+    return decoder.header
+
+
+def _read_files(
+    files: np.ndarray, stamps: np.ndarray, decoded: Path | None
+) -> tuple[np.ndarray, dict[str, str]]:
+    headers, problems = np.zeros((len(files), 5), np.int64), {}
+    for at, row in enumerate(on_all_cores(_read_header, files.tolist(), "Scanning", FILES_PER_TASK)):
+        if isinstance(row, str):
+            problems[files[at]] = row
+        else:
+            headers[at] = row
+    compressed = np.flatnonzero(headers[:, ACCESS])
+    if decoded:
+        results = decode([DecodedFile(decoded, files[at], int(stamps[at]), MIXED) for at in compressed])
+    else:
+        results = list(on_all_cores(_measure, files[compressed].tolist(), "Measuring"))
+    for at, header in zip(compressed, results, strict=True):
+        if isinstance(header, str):
+            problems[files[at]] = header
+        else:
+            headers[at, :ACCESS] = header
+            if header.length > LONG and can_seek(files[at], header.length):
+                headers[at, ACCESS] = Access.SEEKABLE
+    return headers, problems
+
+
+def scan(files: np.ndarray, cache: Path, decoded: Path | None) -> Headers:
+    """Compressed files have to be decoded for their length. That audio is kept in `decoded`."""
     stamps = hash_texts(_describe_files(files))
     stamp, first, row_to_file = np.unique(stamps, return_index=True, return_inverse=True)
-    headers = np.zeros((len(stamp), 3), np.int64)
-    with suppress(OSError, EOFError, ValueError, zipfile.BadZipFile), np.load(cache) as saved:
+    headers = np.zeros((len(stamp), 5), np.int64)
+    damage = OSError, EOFError, ValueError, KeyError, NotImplementedError, zipfile.BadZipFile
+    with suppress(*damage), np.load(cache) as saved:
         _, here, there = np.intersect1d(stamp, saved["stamp"], assume_unique=True, return_indices=True)
-        headers[here] = saved["headers"][there]
+        headers[here] = saved["files"][there]
 
-    unread = np.flatnonzero(headers[:, 0] == 0)
+    unread = np.flatnonzero(headers[:, RATE] == 0)
     unread = unread[np.argsort(first[unread])]  # in the order listed, which disks prefer
-    tasks = [unread[at : at + FILES_PER_TASK] for at in range(0, len(unread), FILES_PER_TASK)]
-    problems = {}
-    progress = tqdm(total=len(unread), desc="Scanning", unit="file", delay=1, disable=None, leave=False)
-    with ThreadPoolExecutor(os.cpu_count()) as pool, progress:
-        found = pool.map(lambda task: [_read_header(file) for file in files[first[task]]], tasks)
-        for task, results in zip(tasks, found, strict=True):
-            for index, result in zip(task, results, strict=True):
-                if isinstance(result, str):
-                    problems[files[first[index]]] = result
-                else:
-                    headers[index] = result
-            progress.update(len(task))
-
+    headers[unread], problems = _read_files(files[first[unread]], stamp[unread], decoded)
     if len(unread) > len(problems):
         try:
             cache.parent.mkdir(parents=True, exist_ok=True)
             with atomic(cache) as file:
-                np.savez(file, stamp=stamp, headers=headers)
+                np.savez(file, stamp=stamp, files=headers)
         except OSError as error:
             log.warning("The scan could not be cached (%s). Set data.cache_dir.", error)
-    frames, rate, digest = (column[row_to_file] for column in headers.T)
-    return Headers(frames, rate, stamps, digest, problems)
+    length, rate, channels, access, digest = (column[row_to_file] for column in headers.T)
+    small = rate.astype(np.int32), channels.astype(np.int16), access.astype(np.int8)
+    return Headers(length, *small, digest, stamps, problems)

@@ -7,6 +7,7 @@ import numpy as np
 
 from cpc_speech.data.plan import WindowShape
 from cpc_speech.data.table import Table, number_texts
+from cpc_speech.model.audio import MIXED
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE
 
@@ -41,6 +42,8 @@ def _without(table: Table, other: Table) -> Table:
     keep = ~np.isin(table.keys(), other.keys())
     for row in np.flatnonzero(keep & np.isin(table.digest, other.digest)):
         overlaps = (other.start < table.end[row]) & (other.end > table.start[row])
+        if table.channel[row] != MIXED:
+            overlaps &= (other.channel == MIXED) | (other.channel == table.channel[row])
         keep[row] = not (overlaps & (other.digest == table.digest[row])).any()
     return table[keep]
 

@@ -1,0 +1,1 @@
+"""Readers of folder layouts and manifests. Each gives a `Listing`."""

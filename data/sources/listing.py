@@ -1,0 +1,69 @@
+"""What a source says about its utterances, before their audio has been looked at."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from cpc_speech.data.table import TEXT, join_labels
+from cpc_speech.model.errors import InputError
+
+ROWS_PER_BLOCK = 4096
+Columns = dict[str, np.ndarray]
+
+
+class NotAManifest(InputError):
+    """The file lists no audio, as opposed to listing it wrongly."""
+
+
+@dataclass
+class Times:
+    start: np.ndarray
+    end: np.ndarray  # infinite for the end of the file
+    unit: str | None = "seconds"  # None where the source does not say
+    names: str = "start and end"
+    duration: np.ndarray | None = None  # listed beside both, so it can tell their unit
+    samples_by_custom: bool = False
+
+
+@dataclass
+class Listing:
+    """One array per column. Text that is absent or empty is taken from the file's path."""
+
+    file: np.ndarray
+    given: Columns = field(default_factory=dict)  # any of id, speaker, recording and channel
+    times: Times | None = None
+    labels: Columns = field(default_factory=dict)
+    speakers_from: list[str] = field(default_factory=list)
+    first_channel: int | None = None  # where the format settles it
+    root: Path | None = None  # the folder that speakers' folders lie in, if that is known
+    described: np.ndarray | None = None  # in a folder, the rows whose speaker is for a table to give
+    passed_over: Counter[str] = field(default_factory=Counter)  # other files, by suffix
+
+
+def as_text(values: Sequence[str]) -> np.ndarray:
+    try:
+        return np.array(values, TEXT)
+    except UnicodeEncodeError as error:
+        raise InputError(f"the name {error.object!a} is not UTF-8: change it") from None
+
+
+def columns_of_rows(rows: Iterable[Sequence[str]], width: int) -> list[np.ndarray]:
+    """A block at a time, so that the rows never all exist as objects."""
+    rows, parts = iter(rows), [[as_text([])] for _ in range(width)]
+    while block := list(islice(rows, ROWS_PER_BLOCK)):
+        for part, values in zip(parts, zip(*block, strict=True), strict=True):
+            part.append(np.strings.strip(as_text(values)))
+    return [np.concatenate(parts.pop(0)) for _ in range(width)]
+
+
+def columns_of_records(records: Iterable[Mapping[str, str]]) -> Columns:
+    """The same for records, which need not all have the same fields."""
+    records, parts = iter(records), []
+    while block := list(islice(records, ROWS_PER_BLOCK)):
+        names = dict.fromkeys(name for record in block for name in record)
+        parts.append(({n: as_text([record.get(n, "") for record in block]) for n in names}, len(block)))
+    return join_labels(parts)
