@@ -64,7 +64,7 @@ def _each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]
 def on_all_cores(
     work: Callable[[Task], Result], tasks: Sequence[Task], title: str, at_once: int = 8
 ) -> Iterator[Result]:
-    """Like `map` over files, with a progress bar. Decoders return to Python too often for threads to scale."""
+    """Like `map` over files, with a progress bar. Decoders call Python too often for threads to scale."""
     pool: Executor
     # Forked, since a spawned process would run the user's program again.
     if sys.platform == "linux" and len(tasks) > FEW_TASKS and not multiprocessing.current_process().daemon:

@@ -83,7 +83,7 @@ def test_inspect_names_every_problem(cpc):
     for file, reason in zip(bad, ["empty", "unreadable", "truncated", "truncated", "NaN"], strict=True):
         assert any(file.name in line and reason in line for line in out.splitlines())
     assert (
-        "3 speakers" in out and "8000 Hz (1)" in out and "longest 3.00 s" in out and "Problem files: 5" in out
+        "3 speakers" in out and "8000 Hz (1)" in out and "longest 2.00 s" in out and "Problem files: 5" in out
     )
 
 

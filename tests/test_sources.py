@@ -165,8 +165,8 @@ def test_relative_paths_prefer_audio_root_then_the_manifest_then_its_parents_the
 
 
 def test_ids_stay_unique_and_safe_as_file_names():
-    for path in ("a/1.wav", "a/1.flac", "b/1.wav", "b/2.wav", "b/._2.wav", ".git/3.wav"):
-        write_audio(f"root/{path}")
+    for seed, path in enumerate(["a/1.wav", "a/1.flac", "b/1.wav", "b/2.wav", "b/._2.wav", ".git/3.wav"]):
+        write_audio(f"root/{path}", seed=seed)
     assert table_of("root").id.tolist() == ["2", "a-1", "a-1~2", "b-1"]
     Path("a.csv").write_text("id,path\n../../x,root/b/2.wav\n")
     assert table_of("a.csv").id.tolist() == ["..-..-x"]
@@ -184,7 +184,7 @@ def test_linked_folders_are_followed_once():
     ("name", "text", "message"),
     [
         ("wav.scp", b"a touch ran |", "never run, and `touch ran |`"),
-        ("wav.scp", b"a sph2pipe -f wav -c 1 a.wav |", "never run"),
+        ("wav.scp", b"a sph2pipe -f wav -t 0:1 a.wav |", "never run"),
         ("a.csv", b'path,text\na.wav,"open\na.wav,closed"\n', "line 2: unbalanced quote"),
         ("a.csv", b"text,path\nwell, yes,a.wav\n", "line 2: 3 cells"),
         ("a.csv", b"path,start\na.wav,soon\n", "'soon' is not a time"),

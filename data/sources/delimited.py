@@ -95,6 +95,10 @@ def _pipe_speakers(columns: Columns, path: Path) -> str | None:
     names = [
         name for name, texts in samples.items() if any(texts) and not all(map(LANGUAGE.fullmatch, texts))
     ]
+    if len(samples) == len(columns):  # with no sentences elsewhere, a few words may be the text
+        names = [name for name in names if all(" " not in text or text.istitle() for text in samples[name])]
+    if len(names) == 2 and (columns[names[0]] == columns[names[1]]).mean() > 0.5:
+        return None  # a text and its normalised form
     repeating = [name for name in names if len(set(columns[name])) < len(columns[name])]
     names = repeating or (names if len(columns) > 1 else [])
     for likelier in (str.isdigit, lambda text: " " not in text):

@@ -156,7 +156,7 @@ class PathLabels:
 
 
 def label_by_path(listing: Listing, speaker_pattern: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
-    """Each row's speaker and recording, from its path where the listing has none, and the speakers' origins."""
+    """Each row's speaker and recording, by its path unless listed, and where the speakers came from."""
     files, label = listing.file, PathLabels(listing.file, listing.root, speaker_pattern)
     speaker, recording = np.zeros(len(files), TEXT), np.zeros(len(files), TEXT)
     for at in range(0, len(files), ROWS_PER_BLOCK):

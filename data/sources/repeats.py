@@ -47,7 +47,8 @@ def check_repeats(table: Table, source: Path, timed: bool) -> None:
         row = int((later.labels(differing[0]) != earlier.labels(differing[0])).argmax())
         raise InputError(
             f"{source} lists the same audio of {later.file[row]} more than once, with another "
-            f"{', '.join(f'`{name}`' for name in differing)}. Columns `start`, `end` or `channel` tell its parts apart"
+            f"{', '.join(f'`{name}`' for name in differing)}. "
+            "Columns `start`, `end` or `channel` tell its parts apart"
         )
     log.warning(
         "%s repeats the audio of an earlier row in %d rows, such as %s. It counts once.",
