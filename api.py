@@ -3,6 +3,7 @@
 from cpc_speech.configs.schema import AbxSettings, Config, ProbeSettings, UnitsSettings
 from cpc_speech.data.corpus import load_corpus
 from cpc_speech.data.download import download_librispeech
+from cpc_speech.data.inspection import inspect_corpus
 from cpc_speech.data.phones import read_alignments
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError

@@ -15,7 +15,7 @@ with warnings.catch_warnings(action="ignore"):  # Sacred still imports pkg_resou
     from sacred.config import chain_evaluate_config_scopes
     from sacred.run import Run
 
-from cpc_speech.commands import COMMANDS, Command, Job, check_used
+from cpc_speech.commands import COMMANDS, SACRED_COMMANDS, Command, Job, check_used
 from cpc_speech.configs.resolve import (
     RECIPES,
     Flat,
@@ -30,7 +30,7 @@ from cpc_speech.configs.resolve import (
 )
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.locks import check_writable, exclusive
-from cpc_speech.tracking.console import errors_as_one_line, open_console
+from cpc_speech.tracking.console import colours_only_on_a_terminal, errors_as_one_line, open_console
 from cpc_speech.tracking.session import record
 from cpc_speech.training.launch import own_place
 from cpc_speech.training.resume import continued
@@ -81,6 +81,8 @@ class CheckedExperiment(Experiment):
             }
             run.config_modifications.docs |= {key: field.description for key, field in fields().items()}
             if not command:
+                if name in SACRED_COMMANDS:
+                    stack.enter_context(colours_only_on_a_terminal())
                 run()
                 return run
             hooked = {key: value for key, value in flatten(run.config).items() if key in typed}

@@ -10,10 +10,11 @@ from cpc_speech.model.errors import InputError
 log = logging.getLogger("cpc")
 
 
-def run(config: Config) -> None:
+def run(config: Config) -> dict[str, float]:
     out = Path(config.out) if config.out else None
     inspection = inspect_corpus(config.corpus, config.audio_root, config.data, out)
     for line in inspection.report():
         log.info("%s", line)
     if not len(inspection.table):
         raise InputError(f"{config.corpus} holds no usable audio")
+    return inspection.summary()

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -70,9 +71,16 @@ class Contents(NamedTuple):
         return len(np.unique(self.table.stamp)) + len(self.problems)
 
 
-def load_corpus(sources: str | list[str] | None, audio_root: str | None, settings: DataSettings) -> Corpus:
+def load_corpus(
+    sources: str | Path | Sequence[str | Path] | None,
+    audio_root: str | None = None,
+    settings: DataSettings | None = None,
+) -> Corpus:
     """Read the sources and skip their bad files."""
-    contents = read_corpus(sources, audio_root, settings)
+    listed = [sources] if isinstance(sources, str | Path) else sources
+    contents = read_corpus(
+        [*map(os.path.abspath, listed)] if listed else None, audio_root, settings or DataSettings()
+    )
     if not len(contents.table):
         file, reason = next(iter(contents.problems.items()))
         raise InputError(f"{sources} holds no usable audio. For example, {file}: {reason}")

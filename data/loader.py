@@ -66,7 +66,9 @@ def load_batches(
         yield from loader
         return
     # Workers inherit the blocked signals, so one sent to the whole group lets the step finish.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1})
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
+    )
     try:
         batches = iter(loader)
     finally:

@@ -177,7 +177,9 @@ def test_format_1_files_still_open(cpc):
     write_corpus()
     features = load_model("logs/1/best.safetensors").features("corpus/s0/s0u0.wav")
     np.testing.assert_allclose(features[::10], np.load(FIXTURES / "features.npy"), atol=1e-4)
-    assert read_model_file("logs/1").digest.startswith("3e02f7fc14288801")  # so its feature folders stay its own
+    assert read_model_file("logs/1").digest.startswith(
+        "3e02f7fc14288801"
+    )  # so its feature folders stay its own
     assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
     assert list(curve(2, "loss.valid")) == [0, 4, 6] and "COMPLETED" in cpc("runs").out
 

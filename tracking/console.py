@@ -1,12 +1,14 @@
 """What the user sees. Log lines also go to the run's `cout.txt`; the progress bar does not."""
 
+import io
 import logging
 import math
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from tqdm import tqdm
@@ -67,6 +69,13 @@ def errors_as_one_line(rank: int) -> Iterator[None]:
         )
         log.error("%s%s", f"rank {rank}: " if rank else "", message)
         sys.exit(1)
+
+
+@contextmanager
+def colours_only_on_a_terminal() -> Iterator[None]:
+    with redirect_stdout(io.StringIO()) as text:
+        yield
+    print(text.getvalue() if sys.stdout.isatty() else re.sub(r"\x1b\[\d+m", "", text.getvalue()), end="")
 
 
 class ProgressDisplay:

@@ -48,6 +48,7 @@ def read_data(config: Config, shape: WindowShape) -> tuple[Split, BadFiles]:
     valid = load_corpus(config.valid_corpus, config.audio_root, config.data) if config.valid_corpus else None
     split = split_corpus(corpus.table, valid.table if valid else None, shape)
     log.info("Corpus: %s", corpus.table.describe())
+    log.info("Speakers: %s", corpus.table.describe_speakers())
     log.info("Held out: %s", split.valid.describe())
     return split, corpus.bad_files
 
