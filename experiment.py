@@ -97,7 +97,14 @@ class CheckedExperiment(Experiment):
             run.config = job.config.model_dump(include=command.sections) | own
             run(
                 job,
-                record(run, job.config, parent and (parent.folder, job.parent_step), mongo, console, stack),
+                record(
+                    run,
+                    job.config,
+                    (parent.folder, job.parent_step) if parent else None,
+                    mongo,
+                    console,
+                    stack,
+                ),
             )
             return run
 

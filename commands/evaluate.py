@@ -24,7 +24,7 @@ def _publish(
     name: str, summary: dict[str, Any], config: Config, folder: Path | None, tracker: Tracker
 ) -> None:
     tracker.info({"model": summary["model"]})
-    for place in map(Path, filter(None, (folder, config.out))):
+    for place in (Path(each) for each in (folder, config.out) if each):
         place.mkdir(parents=True, exist_ok=True)
         write_atomically(place / name, json.dumps(summary, indent=2).encode())
     if folder:

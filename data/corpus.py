@@ -162,7 +162,7 @@ def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: 
     # One column at a time, so that the table is never in memory twice.
     del ids, speaker, recording, headers
     listing.file, listing.given = order, {}
-    table = Table(**{name: columns.pop(name)[order] for name in list(columns)}, listed=order)
+    table = Table(**{name: columns.pop(name)[order] for name in list(columns)}, listed=order)  # type: ignore[arg-type]
     table = replace(table, sheet=sheet, speakers_from=tuple(speakers_from), cache=cache)
     check_repeats(table, source, timed)
     return table
@@ -174,7 +174,7 @@ def _decoded(table: Table, problems: dict[str, str]) -> Table:
         return table
     tracks, rows = table.tracks(), np.flatnonzero(table.access != Access.EXACT)
     rows = np.sort(rows[np.unique(tracks[rows], return_index=True)[1]])
-    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows]), strict=True)
+    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows.tolist()]), strict=True)
     failed = {row: result for row, result in results if isinstance(result, str)}
     problems |= {table.file[row]: reason for row, reason in failed.items()}
     return table[~np.isin(tracks, tracks[list(failed)])] if failed else table

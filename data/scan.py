@@ -87,7 +87,7 @@ def _read_files(
         results = decode([DecodedFile(decoded, files[at], int(stamps[at]), MIXED) for at in compressed])
     else:
         results = list(on_all_cores(_measure, files[compressed].tolist(), "Measuring"))
-    for at, header in zip(compressed, results, strict=True):
+    for at, header in zip(compressed.tolist(), results, strict=True):
         if isinstance(header, str):
             problems[files[at]] = header
         else:

@@ -266,7 +266,7 @@ def _chunks(file: File, stream: Any) -> Iterator[tuple[np.ndarray, int]]:
         if frame := fifo.read():
             kind = np.dtype(SAMPLE_TYPES[frame.format.packed.name])
             count = frame.samples * (1 if frame.format.is_planar else frame.layout.nb_channels)
-            planes = np.stack([np.frombuffer(plane, kind, count) for plane in frame.planes])
+            planes = np.stack([np.frombuffer(plane, kind, count) for plane in frame.planes])  # type: ignore[call-overload]
             audio = planes.astype(np.float32, copy=False)
             if kind.kind != "f":
                 audio = audio / 2 ** (8 * kind.itemsize - 1) - (kind.kind == "u")

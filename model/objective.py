@@ -35,7 +35,7 @@ def add_up(parts: list[Totals]) -> Totals:
 
 def as_metrics(totals: Totals, split: str) -> dict[str, float]:
     """`loss` becomes `loss.valid`, and `loss.chance` becomes `loss.valid_chance`."""
-    metrics = {}
+    metrics: dict[str, float] = {}
     for name, entry in totals.items():
         group, _, detail = name.partition(".")
         full, values = f"{group}.{split}{'_' * bool(detail)}{detail}", mean(entry).tolist()

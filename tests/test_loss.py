@@ -64,7 +64,7 @@ def test_the_positive_is_never_a_negative(pool):
 
 
 def test_accuracy_is_reported_for_each_step():
-    loss, z = one_hot_task(8, 2, steps=3)
+    loss, z = one_hot_task(8, 2, steps=3, negatives_from="window")
     totals = loss(z, z, torch.tensor([8, 8]), torch.zeros(2))
     assert (totals[CORRECT] / totals[COUNT]).tolist() == [1, 1 / 8, 1 / 8]  # all tie beyond step 1
     report = as_metrics(name_sums({"main": totals}), "valid")

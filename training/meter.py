@@ -50,7 +50,7 @@ class Meter:
             progress.skipped += not taken
             progress.streak = 0 if taken else progress.streak + 1
             if taken:
-                state.step_losses[step] = mean(sum(part["loss"] for part in parts)).item()
+                state.step_losses[step] = mean(add_up(parts)["loss"]).item()
                 state.totals, self.gradient_norms = add_up([state.totals, *parts]), norm.tolist()
             elif progress.streak >= self.max_skipped:
                 raise InputError(

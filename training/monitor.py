@@ -92,7 +92,9 @@ class Monitor:
             log.warning(problem)
         if settings.best not in report.metrics:
             raise InputError(f"validation.best={settings.best} is not among {', '.join(report.metrics)}")
-        if step and settings.prefers(value := report.metrics[settings.best], state.best and state.best.value):
+        if step and settings.prefers(
+            value := report.metrics[settings.best], state.best.value if state.best else None
+        ):
             model = torch.frombuffer(bytearray(self._model_file()), dtype=torch.uint8)
             self._keep(Best(value, step, report.metrics, model))
 

@@ -41,7 +41,7 @@ class Ranks:
         if self.owns_world:
             dist.init_process_group("gloo", timeout=PATIENCE)
         # Everything but a GPU's gradients goes through gloo, so that agreeing never waits for a GPU.
-        self.group = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
+        self.group: Any = dist.new_group(backend="gloo", timeout=PATIENCE) if self.size > 1 else None
 
     def disconnect(self) -> None:
         self.gather(None)

@@ -12,9 +12,10 @@ import torch
 from cpc_speech.configs.schema import ValidationSettings
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.plan import WindowShape
-from cpc_speech.data.sample import FRAMES_PER_WINDOW, sample_windows
+from cpc_speech.data.sample import FRAMES_PER_WINDOW, Sample, sample_windows
 from cpc_speech.data.split import hold_out
 from cpc_speech.data.table import Table
+from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.infonce import Contrastive, InfoNCE
 from cpc_speech.model.layers.frontend import LogMel
@@ -46,6 +47,10 @@ class Report:
             return text
         baselines = f"chance {f['speaker.chance']:.1%}, log-mel {f['speaker.logmel']:.1%}"
         return f"{text}, speaker per frame {f['speaker.accuracy']:.1%} ({baselines})"
+
+
+def _frames(model: CPC, sample: Sample) -> np.ndarray:
+    return sample.frames([model(batch[0].to(model.device), "context") for batch in sample.batches])
 
 
 class Validator:
@@ -82,13 +87,8 @@ class Validator:
         objective.eval()
         with torch.no_grad(), autocast():
             totals = [objective(Inputs(*(x.to(device) for x in batch))) for batch in self.held_out.batches]
-            frames, fit_frames = (
-                sample
-                and sample.frames(
-                    [torch.cat(model.summarise(model.encode(b[0].to(device)))[0], 2) for b in sample.batches]
-                )
-                for sample in (self.held_out, self.fitting)
-            )
+            frames = _frames(model, self.held_out)
+            fit_frames = _frames(model, self.fitting) if self.fitting else frames
         objective.train(was_training)
 
         metrics = as_metrics(add_up(totals), "valid")
