@@ -11,6 +11,7 @@ from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExec
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from cpc_speech.model.errors import InputError
@@ -57,12 +58,12 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _each(work: Callable[[Task], Result], tasks: Sequence[Task]) -> list[Result]:
+def _each(work: Callable[[Task], Result], tasks: Sequence[Task] | np.ndarray) -> list[Result]:
     return [work(task) for task in tasks]
 
 
 def on_all_cores(
-    work: Callable[[Task], Result], tasks: Sequence[Task], title: str, at_once: int = 8
+    work: Callable[[Task], Result], tasks: Sequence[Task] | np.ndarray, title: str, at_once: int = 8
 ) -> Iterator[Result]:
     """Like `map` over files, with a progress bar. Decoders call Python too often for threads to scale."""
     pool: Executor

@@ -77,7 +77,7 @@ def _read_files(
     files: np.ndarray, stamps: np.ndarray, decoded: Path | None
 ) -> tuple[np.ndarray, dict[str, str]]:
     headers, problems = np.zeros((len(files), 5), np.int64), {}
-    for at, row in enumerate(on_all_cores(_read_header, files.tolist(), "Scanning", FILES_PER_TASK)):
+    for at, row in enumerate(on_all_cores(_read_header, files, "Scanning", FILES_PER_TASK)):
         if isinstance(row, str):
             problems[files[at]] = row
         else:
@@ -86,7 +86,7 @@ def _read_files(
     if decoded:
         results = decode([DecodedFile(decoded, files[at], int(stamps[at]), MIXED) for at in compressed])
     else:
-        results = list(on_all_cores(_measure, files[compressed].tolist(), "Measuring"))
+        results = list(on_all_cores(_measure, files[compressed], "Measuring"))
     for at, header in zip(compressed, results, strict=True):
         if isinstance(header, str):
             problems[files[at]] = header

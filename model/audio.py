@@ -315,12 +315,18 @@ class Decoder:
                 self.header = self.header._replace(length=self.header.length + len(audio))
                 held = np.concatenate([held, audio])
                 if len(held) >= CHUNK:
-                    whole, held = np.split(held, [len(held) // BLOCK * BLOCK])
+                    whole, held = np.split(held, [(len(held) // BLOCK - 1) * BLOCK])
                     yield whole
             if not self.header.length:
                 raise AudioError(self.file, "empty")
-            if self.header.length / SAMPLE_RATE < 0.99 * _promised_seconds(self.file, stream) - 0.25:
+            promised = _promised_seconds(self.file, stream) * SAMPLE_RATE
+            if self.header.length < 0.99 * promised - SAMPLE_RATE / 4:
                 raise AudioError(self.file, TRUNCATED)
+            # FFmpeg misplaces the end of a short Vorbis stream by up to a packet.
+            lacking = int(promised + 1e-6) - self.header.length
+            if stream.container.format.name == "ogg" and promised and abs(lacking) <= BLOCK:
+                held = np.pad(held, (0, BLOCK))[: len(held) + lacking]
+                self.header = self.header._replace(length=self.header.length + lacking)
         yield held
 
     def _converted(self, stream: Any) -> Iterator[np.ndarray]:

@@ -83,6 +83,7 @@ ROWS = [("a", "ann", "One, two."), ("b", "ann", "Three it is"), ("c", "bob", "Is
 SPEAKERS = {
     "name-second.txt": ("", "wavs/{0}.wav|{1}|{2}"),
     "name-third.txt": ("", "wavs/{0}.wav|{2}|{1}"),
+    "path-last.txt": ("", "{1}|{2}|wavs/{0}.wav"),
     "with-language.txt": ("", "wavs/{0}.wav|{1}|EN|{2}"),
     "talker.tsv.gz": ("file_name\tTalker ID\tspeaker_age\ttranscript\n", "wavs/{0}.wav\t{1}\t30\t{2}"),
     "nemo.json": ("", '{{"audio_filepath": "wavs/{0}.wav", "offset": 0, "label": "{1}", "text": "{2}"}}'),
@@ -235,6 +236,7 @@ def test_lhotse_cuts_and_supervisions(call):
         ("a.txt", "call.wav|ann|sad\n", "column 2 or 3"),
         ("a.jsonl", '{"id": "a", "type": "MixedCut", "tracks": []}', "MixedCut"),
         ("wav.scp", "a sox call.wav -t wav - speed 0.9 |\n", "never run"),
+        ("a.json", '{"audio_filepath": "call.wav", "offset": NaN}', "'NaN' is not a time"),
         ("a.tar", "", "unpack it"),
         ("shards/a.parquet", "", "write its audio out as files"),
     ],

@@ -28,6 +28,7 @@ OTHER_SPEAKERS = re.compile(
     r"(speaker|spkr?|talker|reader|narrator|actor|voice|participant|subject|person|user|client|singer)"
     r"(id|name|label|code|no|num|number|idx|index|key)?"
 )
+NOT_A_SPEAKER = "N/A", "n/a", "NaN", "null"
 SPEAKER_WORDS = {"speaker", "speakers", "spk", "spkr", "talker"}
 TRAITS = re.compile("gender|sex|age|accent|dialect|lang|count|num|emb|role|native|change|overlap|info|^n")
 UNITS = {
@@ -175,6 +176,8 @@ def interpret(
     speakers_from = []
     if speaker := _speaker_column(columns, path, settings, speaker_fallback):
         given["speaker"], speakers_from = columns[speaker], [f"column `{speaker}` of {path.name}"]
+        for unknown in NOT_A_SPEAKER:
+            given["speaker"][given["speaker"] == unknown] = ""
     times = _times(columns, path, place)
     file = columns.pop(roles["file"])
     labels = {name: values for name, values in columns.items() if name != "speaker" or name != speaker}

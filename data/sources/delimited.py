@@ -111,9 +111,10 @@ def _pipe_speakers(columns: Columns, path: Path) -> str | None:
     return names[0] if names else None
 
 
-def read_pipes(path: Path, skip: int, width: int, settings: DataSettings) -> Listing:
-    """A path, then text and speaker in any order, with no header. Columns are named by number."""
-    columns, place = read_columns(path, "|", skip, ["path", *map(str, range(2, width + 1))])
+def read_pipes(path: Path, skip: int, width: int, file: int, settings: DataSettings) -> Listing:
+    """Path, text and speaker in any order, with no header. Columns are named by number."""
+    header = ["path" if at == file else str(at + 1) for at in range(width)]
+    columns, place = read_columns(path, "|", skip, header)
     others = {name: texts for name, texts in columns.items() if name != "path"}
     decided = settings.speaker_column or settings.speaker_pattern
     speaker = _pipe_speakers(others, path) if not decided else None

@@ -14,7 +14,7 @@ from cpc_speech.data.sources.listing import Listing, columns_of_records
 from cpc_speech.model.errors import InputError
 
 # Numbers stay as they are written, since they may be names.
-DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: "")
+DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str)
 Record = dict[str, Any]
 
 

@@ -55,8 +55,8 @@ def read_manifest(path: Path, audio_root: Path | None, settings: DataSettings) -
                 return locate(read_table(path, delimiter, number + 1, cells, settings), path, audio_root)
     for number, line in head:
         cells = split_row(line, "|")
-        if len(cells) > 1 and is_audio(cells[0]):
-            return locate(read_pipes(path, number, len(cells), settings), path, audio_root)
+        if len(cells) > 1 and (paths := [at for at, cell in enumerate(cells) if is_audio(cell)]):
+            return locate(read_pipes(path, number, len(cells), paths[0], settings), path, audio_root)
         if len(cells) > 1 and os.path.isfile((audio_root or path.parent) / "wavs" / f"{cells[0]}.wav"):
             return _read_ljspeech(path, number, len(cells), audio_root, settings)
         cells = split_row(line, "\t")
@@ -82,7 +82,7 @@ def _read_ljspeech(
     path: Path, skip: int, width: int, audio_root: Path | None, settings: DataSettings
 ) -> Listing:
     """`id|text|normalised text`, beside `wavs/`. Corpora made after it put a speaker in either place."""
-    listing = read_pipes(path, skip, width, settings)
+    listing = read_pipes(path, skip, width, 0, settings)
     if width == 3 and "speaker" not in listing.given and (listing.labels["3"] != "").all():
         listing.labels["text"] = listing.labels["3"]
     listing.file = "wavs/" + listing.file + ".wav"

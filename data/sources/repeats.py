@@ -74,9 +74,9 @@ def _bare(name: str) -> str:
 
 def without_copies(table: Table) -> Table:
     """Of a recording that is there in several formats, keep the best."""
-    suffixes = np.strings.rpartition(table.file, np.array(".", table.file.dtype))[2]
-    if not len(table) or (suffixes == suffixes[0]).all():
+    if not len(table) or np.strings.endswith(table.file, os.path.splitext(table.file[0])[1]).all():
         return table
+    suffixes = [file.rpartition(".")[2] for file in table.file]
     groups = defaultdict(list)
     columns = (table.file, table.speaker, table.recording, table.start, table.channel)
     for row, (file, speaker, recording, *part) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
