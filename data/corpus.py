@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -145,7 +145,13 @@ def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: 
     for row, fault in (outside | lacking).items():
         usable[row] = False
         problems[f"{listing.file[row]} ({ids[row]})"] = fault
-    columns = {"id": ids, "file": listing.file, "start": start, "end": end, "channel": channel}
+    columns: dict[str, Any] = {
+        "id": ids,
+        "file": listing.file,
+        "start": start,
+        "end": end,
+        "channel": channel,
+    }
     columns |= {"speaker": speaker, "recording": recording}
     columns |= {name: getattr(headers, name) for name in ("rate", "stamp", "digest", "access")}
     order = np.argsort(ids, kind="stable")
@@ -166,7 +172,7 @@ def _decoded(table: Table, problems: dict[str, str]) -> Table:
         return table
     tracks, rows = table.tracks(), np.flatnonzero(table.access != Access.EXACT)
     rows = np.sort(rows[np.unique(tracks[rows], return_index=True)[1]])
-    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows]), strict=True)
+    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows.tolist()]), strict=True)
     failed = {row: result for row, result in results if isinstance(result, str)}
     problems |= {table.file[row]: reason for row, reason in failed.items()}
     return table[~np.isin(tracks, tracks[list(failed)])] if failed else table

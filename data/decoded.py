@@ -122,10 +122,10 @@ def _check_room(copies: Sequence[DecodedFile]) -> None:
     needed = 2 * SAMPLE_RATE * seconds * total / max(1, sampled) + RECORD.itemsize * len(copies)
     cache = copies[0].cache
     free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
-    size = f"about {needed / 1e6:,.1f} MB in {cache}"
+    amount = f"about {needed / 1e6:,.1f} MB in {cache}"
     if needed > free:
-        raise InputError(f"decoding the corpus needs {size}, where {free / 1e6:,.1f} MB is free. {WAY_OUT}")
-    log.info("Decoding %s file%s once: %s", f"{len(copies):,}", "s" * (len(copies) > 1), size)
+        raise InputError(f"decoding the corpus needs {amount}, where {free / 1e6:,.1f} MB is free. {WAY_OUT}")
+    log.info("Decoding %s file%s once: %s", f"{len(copies):,}", "s" * (len(copies) > 1), amount)
 
 
 def decode(copies: Sequence[DecodedFile]) -> list[Header | str]:
@@ -141,7 +141,7 @@ def decode(copies: Sequence[DecodedFile]) -> list[Header | str]:
 def decode_missing(copies: Sequence[DecodedFile]) -> np.ndarray:
     """Which files are in the cache after `decode`. One that fails is not tried again until it changes."""
     whole = np.array([not os.path.exists(f"{copy.path}.bad") for copy in copies], bool)
-    tried = np.flatnonzero(whole)
+    tried = np.flatnonzero(whole).tolist()
     for at, result in zip(tried, decode([copies[at] for at in tried]), strict=True):
         if isinstance(result, str):
             whole[at] = False

@@ -82,7 +82,7 @@ def _read_files(
             problems[files[at]] = row
         else:
             headers[at] = row
-    compressed = np.flatnonzero(headers[:, ACCESS])
+    compressed = np.flatnonzero(headers[:, ACCESS]).tolist()
     if decoded:
         results = decode([DecodedFile(decoded, files[at], int(stamps[at]), MIXED) for at in compressed])
     else:

@@ -273,7 +273,8 @@ def _chunks(file: File, stream: Any) -> Iterator[tuple[np.ndarray, int]]:
             yield audio.T.reshape(frame.samples, -1), frame.sample_rate
 
     # Gathered in C, since a conversion per frame would cost more than decoding does.
-    fifo, rate = av.AudioFifo(), 0
+    fifo: Any = av.AudioFifo()
+    rate = 0
     for frame in _frames(file, stream):
         frame.pts = None
         try:

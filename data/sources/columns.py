@@ -172,7 +172,7 @@ def interpret(
         )
     if len(pathless := np.flatnonzero(columns[roles["file"]] == "")):
         raise InputError(f"{place(pathless[0])}: no audio path")
-    given = {role: columns[roles[role]] for role in ("id", "recording", "channel") if role in roles}
+    given: Columns = {role: columns[roles[role]] for role in ("id", "recording", "channel") if role in roles}
     speakers_from = []
     if speaker := _speaker_column(columns, path, settings, speaker_fallback):
         given["speaker"], speakers_from = columns[speaker], [f"column `{speaker}` of {path.name}"]

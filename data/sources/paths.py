@@ -158,7 +158,8 @@ class PathLabels:
 def label_by_path(listing: Listing, speaker_pattern: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each row's speaker and recording, by its path unless listed, and where the speakers came from."""
     files, label = listing.file, PathLabels(listing.file, listing.root, speaker_pattern)
-    speaker, recording = np.zeros(len(files), TEXT), np.zeros(len(files), TEXT)
+    speaker: np.ndarray = np.zeros(len(files), TEXT)
+    recording = speaker.copy()
     for at in range(0, len(files), ROWS_PER_BLOCK):
         rows = slice(at, at + ROWS_PER_BLOCK)
         speaker[rows], recording[rows] = zip(*map(label, files[rows].tolist()), strict=True)

@@ -17,7 +17,7 @@ SIDES = {"": MIXED, "-1": MIXED, "average": MIXED, "a": 0, "b": 1, "l": 0, "r": 
 
 
 def _in_samples(times: Times, unit: str, rate: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    per_second = {"seconds": 1, "milliseconds": 1000, "samples": rate.clip(min=1)}[unit]
+    per_second = rate.clip(min=1) if unit == "samples" else {"seconds": 1, "milliseconds": 1000}[unit]
     return np.rint(times.start * (SAMPLE_RATE / per_second)), np.rint(times.end * (SAMPLE_RATE / per_second))
 
 
