@@ -14,7 +14,7 @@ from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.decoded import Access, decode
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.entry import is_audio, stem
-from cpc_speech.data.scan import scan
+from cpc_speech.data.scan import VERSION, scan
 from cpc_speech.data.sources.folders import read_folder
 from cpc_speech.data.sources.kaldi import read_kaldi
 from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing, as_text
@@ -135,7 +135,9 @@ def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: 
     ids = _ids(listing)
     speaker, recording, speakers_from = label_by_path(listing, settings.speaker_pattern)
     cache = None if settings.decode_once is False else settings.cache
-    headers = scan(listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz", cache)
+    headers = scan(
+        listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz", cache
+    )
     start, end, outside = find_spans(listing.times, headers, source, settings)
     channel, lacking = find_channels(listing, headers, source, settings)
 

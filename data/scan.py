@@ -20,6 +20,7 @@ from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
+VERSION = 2  # in the cache file's name, so that releases can share a cache folder
 FILES_PER_TASK = 256
 LONG = 60 * SAMPLE_RATE  # too long to decode from the start for every window
 LENGTH, RATE, CHANNELS, ACCESS, DIGEST = range(5)

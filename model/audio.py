@@ -37,7 +37,8 @@ TRUNCATED = "truncated (it ends before its header says)"
 OVERLONG = "holds more than its header says (joined files, or a recording that was not closed)"
 COMPRESSED = (".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".webm")
 # libsndfile goes by the smaller of header and file, and says so only in its log.
-WRONG_SIZE = re.compile(r"(?m)^ *(data|SSND|Data Size|RIFF|riff|Riff size|FORM) *: (\d+) \(should be (\d+)\)")
+CUT_OFF = re.compile(r"(?m)^ *(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
+UNEXPLAINED = re.compile(r"(?i)unknown chunk marker|have 0 marker|resynching|\(should be \d+\)")
 UNKNOWN_SIZE = 0x7F000000  # and above: written by a program that could not seek back
 UNKNOWN_FRAMES = 2**62
 SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}
@@ -163,12 +164,13 @@ def _open_exact(file: File) -> soundfile.SoundFile | None:
 
 
 def _check_size(file: File, sound: soundfile.SoundFile) -> None:
-    for chunk, *sizes in WRONG_SIZE.findall(sound.extra_info):
-        stated, real = map(int, sizes)
-        if chunk not in ("RIFF", "FORM") and real < stated < UNKNOWN_SIZE:
-            raise AudioError(file, TRUNCATED)
+    report = sound.extra_info
+    if any(int(real) < int(stated) < UNKNOWN_SIZE for stated, real in CUT_OFF.findall(report)):
+        raise AudioError(file, TRUNCATED)
+    if UNEXPLAINED.search(report) and (bits := re.search(r"\d+|FLOAT|DOUBLE", sound.subtype)):
+        width = int({"FLOAT": "32", "DOUBLE": "64"}.get(bits[0], bits[0])) / 8
         # Tags may follow the audio, but are small beside it.
-        if real > 1.25 * stated + 4096 and stated > sound.frames:
+        if os.path.getsize(file) > 1.25 * sound.frames * sound.channels * width + 2**14:
             raise AudioError(file, OVERLONG)
     if sound.format == "NIST" and estimate_seconds(file) * sound.samplerate > sound.frames + 1:
         raise AudioError(file, TRUNCATED)

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -23,14 +24,11 @@ def sweep(seconds=2.0, rate=16000):
     return (0.4 * np.sin(2 * np.pi * (200 + 900 * time / seconds) * time)).astype(np.float32)
 
 
-class Pipe(io.BytesIO):
-    def seekable(self):
-        return False
-
-
 def encoded(kind, codec, seconds=2.0, rate=48000, pipe=False, **options):
-    file = Pipe() if pipe else io.BytesIO()
-    with av.open(file, "w", kind, container_options=options) as container:
+    file = io.BytesIO()
+    with av.open(
+        SimpleNamespace(write=file.write) if pipe else file, "w", kind, container_options=options
+    ) as container:
         stream = container.add_stream(codec, rate, layout="mono")
         frame = av.AudioFrame.from_ndarray(sweep(seconds, rate)[None], "flt", "mono")
         frame.sample_rate, frame.pts = rate, 0
@@ -72,6 +70,10 @@ WHOLE = {
     "piped.flac": (lambda: encoded("flac", "flac", pipe=True), 2),
     "piped.wav": (lambda: encoded("wav", "pcm_s16le", pipe=True), 2),
     "mp3-by-another-name.wav": (lambda: encoded("mp3", "mp3"), 2),
+    "tagged.wav": (
+        lambda: by_libsndfile("WAV") + b"id3 " + (90_000).to_bytes(4, "little") + bytes(90_000),
+        2,
+    ),
     "a.m4a": (lambda: encoded("ipod", "aac"), 2),
     "a.aac": (lambda: encoded("adts", "aac"), 2),
     "a.webm": (lambda: encoded("webm", "libopus"), 2),
@@ -86,6 +88,10 @@ BAD = {
     "cut.webm": (lambda: cut(encoded("webm", "libopus")), "truncated"),
     "holed.mp3": (lambda: holed(encoded("mp3", "mp3")), "damaged"),
     "joined.wav": (lambda: by_libsndfile("WAV") * 2, "more than its header"),
+    "unclosed.wav": (
+        lambda: by_libsndfile("WAV", sweep(0.5)) + by_libsndfile("RAW", subtype="PCM_16"),
+        "more than its",
+    ),
     "slow.wav": (lambda: by_libsndfile("WAV", sweep(), rate=1), "1 Hz"),
     "loud.wav": (lambda: by_libsndfile("WAV", 32768 * sweep(), subtype="FLOAT"), "full scale is 1"),
     "faint.wav": (lambda: by_libsndfile("WAV", sweep() / 32768, subtype="FLOAT"), "full scale is 1"),
