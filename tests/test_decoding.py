@@ -51,6 +51,12 @@ def variable_rate_without_header():
         return b"".join(map(bytes, mp3.demux()))
 
 
+def flac_without_length():
+    """As an encoder that cannot seek back leaves it: no count of samples and no checksum."""
+    content = by_libsndfile("FLAC")
+    return content[:22] + bytes(20) + content[42:]
+
+
 def cut(content):
     return content[: len(content) * 2 // 3]
 
@@ -67,7 +73,7 @@ WHOLE = {
     "two-rates.mp3": (lambda: encoded("mp3", "mp3") + encoded("mp3", "mp3", rate=22050), 4),
     "chained.ogg": (lambda: by_libsndfile("OGG") + by_libsndfile("OGG", sweep(60)), 62),
     "chained.opus": (lambda: encoded("ogg", "libopus") + encoded("ogg", "libopus"), 4),
-    "piped.flac": (lambda: encoded("flac", "flac", pipe=True), 2),
+    "piped.flac": (flac_without_length, 2),
     "piped.wav": (lambda: encoded("wav", "pcm_s16le", pipe=True), 2),
     "mp3-by-another-name.wav": (lambda: encoded("mp3", "mp3"), 2),
     "tagged.wav": (
