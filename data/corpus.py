@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.decoded import Access, decode
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.entry import is_audio, stem
-from cpc_speech.data.scan import scan
+from cpc_speech.data.scan import VERSION, scan
 from cpc_speech.data.sources.folders import read_folder
 from cpc_speech.data.sources.kaldi import read_kaldi
 from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing, as_text
@@ -143,7 +143,9 @@ def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: 
     ids = _ids(listing)
     speaker, recording, speakers_from = label_by_path(listing, settings.speaker_pattern)
     cache = None if settings.decode_once is False else settings.cache
-    headers = scan(listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.npz", cache)
+    headers = scan(
+        listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz", cache
+    )
     start, end, outside = find_spans(listing.times, headers, source, settings)
     channel, lacking = find_channels(listing, headers, source, settings)
 
@@ -153,7 +155,13 @@ def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: 
     for row, fault in (outside | lacking).items():
         usable[row] = False
         problems[f"{listing.file[row]} ({ids[row]})"] = fault
-    columns = {"id": ids, "file": listing.file, "start": start, "end": end, "channel": channel}
+    columns: dict[str, Any] = {
+        "id": ids,
+        "file": listing.file,
+        "start": start,
+        "end": end,
+        "channel": channel,
+    }
     columns |= {"speaker": speaker, "recording": recording}
     columns |= {name: getattr(headers, name) for name in ("rate", "stamp", "digest", "access")}
     order = np.argsort(ids, kind="stable")
@@ -174,7 +182,7 @@ def _decoded(table: Table, problems: dict[str, str]) -> Table:
         return table
     tracks, rows = table.tracks(), np.flatnonzero(table.access != Access.EXACT)
     rows = np.sort(rows[np.unique(tracks[rows], return_index=True)[1]])
-    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows]), strict=True)
+    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows.tolist()]), strict=True)
     failed = {row: result for row, result in results if isinstance(result, str)}
     problems |= {table.file[row]: reason for row, reason in failed.items()}
     return table[~np.isin(tracks, tracks[list(failed)])] if failed else table

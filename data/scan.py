@@ -20,6 +20,7 @@ from cpc_speech.model.settings import SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
+VERSION = 2  # in the cache file's name, so that releases can share a cache folder
 FILES_PER_TASK = 256
 LONG = 60 * SAMPLE_RATE  # too long to decode from the start for every window
 LENGTH, RATE, CHANNELS, ACCESS, DIGEST = range(5)
@@ -77,16 +78,16 @@ def _read_files(
     files: np.ndarray, stamps: np.ndarray, decoded: Path | None
 ) -> tuple[np.ndarray, dict[str, str]]:
     headers, problems = np.zeros((len(files), 5), np.int64), {}
-    for at, row in enumerate(on_all_cores(_read_header, files.tolist(), "Scanning", FILES_PER_TASK)):
+    for at, row in enumerate(on_all_cores(_read_header, files, "Scanning", FILES_PER_TASK)):
         if isinstance(row, str):
             problems[files[at]] = row
         else:
             headers[at] = row
-    compressed = np.flatnonzero(headers[:, ACCESS])
+    compressed = np.flatnonzero(headers[:, ACCESS]).tolist()
     if decoded:
         results = decode([DecodedFile(decoded, files[at], int(stamps[at]), MIXED) for at in compressed])
     else:
-        results = list(on_all_cores(_measure, files[compressed].tolist(), "Measuring"))
+        results = list(on_all_cores(_measure, files[compressed], "Measuring"))
     for at, header in zip(compressed, results, strict=True):
         if isinstance(header, str):
             problems[files[at]] = header
