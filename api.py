@@ -11,14 +11,17 @@ from cpc_speech.model.export import to_onnx
 from cpc_speech.model.infonce import Contrastive
 from cpc_speech.model.objective import Inputs, Objective, Totals, total
 from cpc_speech.model.storage import load_model
+from cpc_speech.model.upstream import Upstream
 from cpc_speech.tracking.comparison import compare_runs
 from cpc_speech.tracking.tracker import Tracker
 from cpc_speech.training.launch import keep_freed_memory
 from cpc_speech.training.resume import load_config
 from cpc_speech.training.train import train
-from cpc_speech.validation.abx import Abx
-from cpc_speech.validation.baselines import baselines
+from cpc_speech.validation.abx.score import Abx
 from cpc_speech.validation.extract import write_features
 from cpc_speech.validation.probes.probe import Probes
-from cpc_speech.validation.sources import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.baselines import baselines
+from cpc_speech.validation.sources.opening import open_source
+from cpc_speech.validation.sources.stored import StoredFeatures
 from cpc_speech.validation.units import write_units

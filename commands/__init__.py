@@ -24,7 +24,8 @@ ALWAYS = ("log_dir", "seed", "device", "data.cache_dir")
 CORPUS = ("corpus", "audio_root", *(f"data.{key}" for key in DataSettings.model_fields if key != "window"))
 MODEL = ("checkpoint", "network", "layer", "out")
 TRAINING = (*CORPUS, "data", "comet", "network", *TrainingSettings.model_fields)
-SCORING = (*CORPUS, *MODEL, "phones", "comet")
+FEATURES = (*CORPUS, *MODEL, "features", "frame_rate")
+SCORING = (*FEATURES, "phones", "comet")
 
 
 class Job(NamedTuple):
@@ -58,14 +59,19 @@ COMMANDS = {
     "probe": Command(
         "evaluate:probe",
         "speaker, phone and verification scores, beside baselines",
-        (*SCORING, "probe"),
+        (*SCORING, "label", "probe"),
         True,
     ),
     "abx": Command("evaluate:abx", "ABX error of checkpoint", (*SCORING, "abx"), True),
     "extract": Command(
-        "apply:extract", "write out/<utterance id>.npy, [frames, dim], 100 frames a second", CORPUS + MODEL
+        "apply:extract",
+        "write out/<utterance id>.npy, [frames, dim], 100 frames a second",
+        (*FEATURES, "dtype"),
     ),
-    "units": Command("apply:units", "write discrete units, by k-means", (*CORPUS, *MODEL, "phones", "units")),
+    "embed": Command(
+        "apply:embed", "write out/<utterance id>.npy, one speaker vector each", (*FEATURES, "dtype")
+    ),
+    "units": Command("apply:units", "write discrete units, by k-means", (*FEATURES, "phones", "units")),
     "export": Command("apply:export", "write an ONNX model", MODEL),
     "download": Command("download:run", "fetch a LibriSpeech subset", ("download", "out")),
     "inspect": Command("inspect:run", "summarise a corpus and list its bad files", (*CORPUS, "out")),

@@ -1,38 +1,42 @@
-"""`extract`, `units` and `export`: a model's output, written to files."""
+"""`extract`, `embed`, `units` and `export`: a model's output, written to files."""
 
 import logging
 from importlib.util import find_spec
 
-from cpc_speech.commands.shared import open_corpus, open_model, open_phones, open_source, output_path
-from cpc_speech.configs.schema import Config
+from cpc_speech.commands.shared import only, open_corpus, open_model, open_phones, open_sources, output_path
+from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.data.files import write_atomically
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.training.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
+from cpc_speech.validation.sources.base import NetworkSource
 from cpc_speech.validation.units import write_units
 
 log = logging.getLogger("cpc")
 
 
-def extract(config: Config) -> Extracted:
-    out, source, place = output_path(config), open_source(config), own_place()
-    done = write_features(source, open_corpus(config), out, place.rank, place.size)
-    log.info(
-        "Wrote %d files of [frames, %d] to %s; %d were there already.",
-        done.written,
-        source.dim,
-        out,
-        done.kept,
-    )
+def extract(config: Config, pooled: bool = False) -> Extracted:
+    out, corpus, place = output_path(config), open_corpus(config), own_place()
+    source = only(open_sources(config, corpus.table))
+    if pooled and not config.layer and isinstance(source, NetworkSource):
+        source = source.at(source.extractor.speaker_layer)
+    done = write_features(source, corpus, out, config.dtype, pooled, slice(place.rank, None, place.size))
+    shape = f"[{'' if pooled else 'frames, '}{source.dim}]"
+    log.info("Wrote %d files of %s to %s; %d were there already.", done.written, shape, out, done.kept)
     return done
 
 
+def embed(config: Config) -> Extracted:
+    return extract(config, pooled=True)
+
+
 def units(config: Config) -> dict[str, float]:
-    out, source, corpus = output_path(config), open_source(config), open_corpus(config)
+    out, corpus = output_path(config), open_corpus(config)
+    source = only(open_sources(config, corpus.table))
     scores = write_units(source, corpus, out, open_phones(config, corpus), config.units, config.seed or 0)
     for name, score in scores.items():
-        log.info("%s: %.3f", name.replace("_", " ").capitalize(), score)
+        log.info("%s: %.6g", name.replace("_", " ").capitalize(), score)
     log.info("Results are in %s: units.txt, centroids.npy, units.json", out)
     return scores
 
@@ -43,8 +47,9 @@ def export(config: Config) -> None:
         raise InputError(f"out={out} must be a file whose name ends in .onnx")
     if not find_spec("onnx"):
         raise InputError("export needs the onnx package: pip install onnx")
-    model = open_model(config).model
+    model = open_model(config)
+    layer = next(iter(as_list(config.layer)), None)
     out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, to_onnx(model, config.layer))
-    dim = model.dim(config.layer)
+    write_atomically(out, to_onnx(model, layer))
+    dim = model.dim(layer)
     log.info("Wrote %s: audio [batch, samples] at 16 kHz to features [batch, frames, %d]", out, dim)

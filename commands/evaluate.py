@@ -8,14 +8,17 @@ from typing import Any
 from tabulate import tabulate
 
 from cpc_speech.commands import Job
-from cpc_speech.commands.shared import open_corpus, open_phones, open_source
+from cpc_speech.commands.shared import open_corpus, open_phones, open_sources
 from cpc_speech.configs.schema import Config
+from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import write_atomically
 from cpc_speech.tracking.records import RunRecord
 from cpc_speech.tracking.tracker import Tracker
-from cpc_speech.validation.abx import Abx
-from cpc_speech.validation.baselines import baselines
+from cpc_speech.validation.abx.score import Abx
+from cpc_speech.validation.figures import comparison_figure
 from cpc_speech.validation.probes.probe import Probes
+from cpc_speech.validation.sources.base import FeatureSource
+from cpc_speech.validation.sources.baselines import baselines
 
 log = logging.getLogger("cpc")
 
@@ -32,61 +35,88 @@ def _publish(
         log.info("Results are in %s", folder / name)
 
 
+def _contenders(
+    config: Config, corpus: Corpus, with_baselines: bool
+) -> tuple[dict[str, FeatureSource], dict[str, Any]]:
+    """The sources by title, and what they are. A lone one is called `model`."""
+    sources = open_sources(config, corpus.table)
+    first = next(iter(sources.values()))
+    described = {"model": first.identity, "layer": first.identity["layer"]}
+    sources = {"model": first} if len(sources) == 1 else sources
+    described["sources"] = {title: source.identity for title, source in sources.items()}
+    return sources | (baselines(first, config.seed or 0) if with_baselines else {}), described
+
+
 def probe(config: Config, parent: RunRecord | None) -> Job:
-    source, corpus = open_source(config), open_corpus(config)
-    probes = Probes(corpus, open_phones(config, corpus), config.probe)
-    others = baselines(source, config.seed or 0) if config.probe.baselines else {}
+    corpus = open_corpus(config)
+    sources, described = _contenders(config, corpus, config.probe.baselines)
+    probes = Probes(corpus, open_phones(config, corpus), config.probe, config.label, config.data.cache)
+    title, first = next(iter(sources.items()))
+    others = {name: source for name, source in sources.items() if name != title}
 
     def work(folder: Path | None, tracker: Tracker) -> float:
-        report = probes.score(source, others)
-        for tag, image in report.figures.items():
+        report = probes.score(first, others, title)
+        values = {name: {s: row[s]["value"] for s in sources} for name, row in report.probes.items()}
+        for tag, image in (
+            report.figures | ({"Comparison": comparison_figure(values)} if values else {})
+        ).items():
             tracker.figure(0, tag, image)
         for tag, samples in report.audio.items():
             tracker.audio(0, tag, samples)
-        scores = {f"probe.{name}": row["model"]["value"] for name, row in report.probes.items()}
+        scores = {f"probe.{name}": row[title] for name, row in values.items()}
         scores |= {f"decoder.{name}": error for name, error in report.decoder.items()}
-        beside = {f"{s}.{name}": row[s]["value"] for name, row in report.probes.items() for s in others}
+        beside = {f"{s}.{name}": row[s] for name, row in values.items() for s in others}
         tracker.results(scores)
-        tracker.metrics(source.identity["step"], scores | beside)
-        log.info("%s", _as_table(report.probes, ["model", *others]))
-        summary = {"model": source.identity, "layer": config.layer, "probes": report.probes}
-        _publish("probe.json", summary | {"decoder": report.decoder}, config, folder, tracker)
-        return next(iter(scores.values()))
+        tracker.metrics(first.identity.get("step", 0), scores | beside)
+        log.info("%s", _as_table(report.probes, list(sources)))
+        _publish(
+            "probe.json",
+            described | {"probes": report.probes, "decoder": report.decoder},
+            config,
+            folder,
+            tracker,
+        )
+        return scores["probe.label"] if config.label else next(iter(scores.values()))
 
     return Job(config, work)
 
 
 def _as_table(probes: dict[str, Any], sources: list[str]) -> str:
-    def cells(row: dict[str, Any]) -> list[str]:
-        scores = [
-            "{:.1f} ({:.1f}-{:.1f})".format(*(100 * number for number in row[s].values())) for s in sources
-        ]
-        return [*scores, f"{100 * row['chance']:.1f}", f"{row['heard_in_pretraining']:.0%}"]
+    def cell(score: dict[str, float]) -> str:
+        return "{:.1f} ({:.1f}-{:.1f})".format(*(100 * number for number in score.values()))
 
-    rows = [[name, *cells(row)] for name, row in probes.items()]
-    legend = "Percent, with 95% intervals over utterances. Seen: test utterances that were in pre-training."
-    return f"\n{tabulate(rows, ['', *sources, 'chance', 'seen'], disable_numparse=True)}\n{legend}\n"
+    rows = [[source, *(cell(row[source]) for row in probes.values())] for source in sources]
+    rows.append(["chance", *(f"{100 * row['chance']:.1f}" for row in probes.values())])
+    for count in ("classes", "fit_examples", "test_examples", "test_utterances", "test_speakers"):
+        rows.append(
+            [count.replace("_", " "), *(f"{row[count]:,}" if count in row else "" for row in probes.values())]
+        )
+    rows.append(["seen in pre-training", *(f"{row['heard_in_pretraining']:.0%}" for row in probes.values())])
+    table = tabulate(rows, ["", *(name.replace("_", "\n") for name in probes)], disable_numparse=True)
+    return f"\n{table}\nPercent, with 95% intervals over utterances. Seen: by the first model.\n"
 
 
 def abx(config: Config, parent: RunRecord | None) -> Job:
-    source, corpus, seed = open_source(config), open_corpus(config), config.seed or 0
-    task = Abx(corpus, None if config.abx.items else open_phones(config, corpus), config.abx, seed)
-    sources = {"model": source, **(baselines(source, seed) if config.abx.baselines else {})}
+    corpus = open_corpus(config)
+    sources, described = _contenders(config, corpus, config.abx.baselines)
+    phones = None if config.abx.items else open_phones(config, corpus)
+    task = Abx(corpus, phones, config.abx, config.seed or 0, config.data.cache)
 
     def work(folder: Path | None, tracker: Tracker) -> float:
-        errors = {name: task.errors(each) for name, each in sources.items()}
-        scores = {f"abx.{condition}": error for condition, error in errors["model"].items()}
+        errors = {name: task.errors(source) for name, source in sources.items()}
+        first = next(iter(errors.values()))
+        scores = {f"abx.{condition}": error for condition, error in first.items()}
         tracker.results(scores)
-        tracker.metrics(source.identity["step"], scores)
+        tracker.metrics(described["model"].get("step", 0), scores)
+        if len(errors) > 1:
+            by_condition = {f"error {c}": {name: row[c] for name, row in errors.items()} for c in first}
+            tracker.figure(0, "Comparison", comparison_figure(by_condition))
         rows = [[name, *(100 * error for error in row.values())] for name, row in errors.items()]
-        log.info("%s", tabulate(rows, ["error in % (chance 50)", *task.cells], floatfmt=".2f"))
-        _publish(
-            "abx.json",
-            {"model": source.identity, "layer": config.layer, "errors": errors},
-            config,
-            folder,
-            tracker,
+        log.info("%s", tabulate(rows, ["error in % (chance 50)", *first], floatfmt=".2f"))
+        log.info(
+            "From %s", ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in task.counts.items())
         )
+        _publish("abx.json", described | {"errors": errors, "counts": task.counts}, config, folder, tracker)
         return list(scores.values())[-1]
 
     return Job(config, work)

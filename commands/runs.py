@@ -7,7 +7,7 @@ import time
 import webbrowser
 from pathlib import Path
 
-from cpc_speech.configs.schema import Config
+from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.model.errors import InputError
 from cpc_speech.tracking.comparison import Row, compare_runs, render
 
@@ -21,7 +21,7 @@ def _log_dir(config: Config) -> Path:
 
 
 def runs(config: Config) -> list[Row]:
-    rows = compare_runs(_log_dir(config), config.runs.sort)
+    rows = compare_runs(_log_dir(config), config.runs.sort, as_list(config.runs.filter))
     print(render(rows, config.runs.format))
     return rows
 

@@ -4,32 +4,57 @@ import logging
 from pathlib import Path
 
 from cpc_speech.configs.classes import import_class
-from cpc_speech.configs.schema import Config
+from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.data.corpus import Corpus, load_corpus
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.phones import Alignments, read_alignments
+from cpc_speech.data.table import Table
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.storage import ModelFile, read_model_file
+from cpc_speech.model.settings import FRAMES_PER_SECOND
 from cpc_speech.tracking.records import locate
 from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.launch import own_place
-from cpc_speech.validation.sources import NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.baselines import BASELINES
+from cpc_speech.validation.sources.opening import layers_of, open_source
+from cpc_speech.validation.sources.stored import StoredFeatures
 
 log = logging.getLogger("cpc")
 
 
-def open_model(config: Config) -> ModelFile:
-    if not config.checkpoint:
-        raise InputError("set checkpoint to a run id, a run folder or a model file")
-    file = read_model_file(locate(config.checkpoint, config.log_dir), import_class(config.network, CPC))
-    file.model.to(choose_hardware(config.device, local_rank=own_place().local_rank).device)
-    log.info("Model: %s (step %d)", file.path, file.step)
-    return file
+def open_sources(config: Config, table: Table | None = None) -> dict[str, FeatureSource]:
+    """Each checkpoint at each of the layers that is of its kind, then each folder of features."""
+    checkpoints, layers, folders = as_list(config.checkpoint), as_list(config.layer), as_list(config.features)
+    if not checkpoints and not folders:
+        raise InputError("set checkpoint to pretrained, a run id, a run folder or a model file")
+    if unused := set(layers) - {layer for name in checkpoints for layer in layers_of(name, layers)}:
+        raise InputError(
+            f"layer={min(unused)} fits no checkpoint: hf: models take numbers, and ours take names"
+        )
+    if config.frame_rate != FRAMES_PER_SECOND and not folders:
+        raise InputError("frame_rate describes a folder of features: set features too")
+    device = choose_hardware(config.device, local_rank=own_place().local_rank).device
+    sources, network = {}, import_class(config.network, CPC)
+    for name in checkpoints:
+        place = name if name in BASELINES or name.startswith("hf:") else locate(name, config.log_dir)
+        for layer in layers_of(name, layers) or [""]:
+            sources[f"{name} {layer}".strip()] = source = open_source(place, layer or None, device, network)
+            log.info("Model: %s", source.title)
+    return sources | {f: StoredFeatures(f, table, config.frame_rate) for f in folders if table is not None}
 
 
-def open_source(config: Config) -> NetworkSource:
-    return NetworkSource(open_model(config), config.layer)
+def only(sources: dict[str, FeatureSource]) -> FeatureSource:
+    if len(sources) > 1:
+        raise InputError(f"this command takes one model and layer, not {', '.join(sources)}")
+    return next(iter(sources.values()))
+
+
+def open_model(config: Config) -> CPC:
+    source = only(open_sources(config))
+    if not isinstance(source, NetworkSource) or not isinstance(source.extractor, CPC):
+        raise InputError(f"this command needs a cpc-speech model, which {config.checkpoint} is not")
+    return source.extractor
 
 
 def open_corpus(config: Config) -> Corpus:

@@ -162,8 +162,10 @@ def _as_meant(key: str, value: Any) -> Any:
             raise InputError(f"{key} is a section: set its keys, such as {inner[0]}")
         raise InputError(f"there is no setting {key}. Did you mean {nearest(key, keys)}?")
     if isinstance(value, list | tuple):
-        return [str(each) if isinstance(each, PathLike) else each for each in value]
-    if isinstance(value, PathLike) or (key in ("checkpoint", "resume", "init_from") and type(value) is int):
+        return [str(each) if isinstance(each, PathLike | int) else each for each in value]
+    if isinstance(value, PathLike) or (
+        key in ("checkpoint", "layer", "resume", "init_from") and type(value) is int
+    ):
         return str(value)
     if not isinstance(value, str):
         return value

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from cpc_speech.configs.data import DataSettings, Location, Sources, Text
-from cpc_speech.model.settings import SAMPLE_RATE, Layer, LossSettings, ModelSettings, Settings
+from cpc_speech.model.settings import SAMPLE_RATE, LossSettings, ModelSettings, Settings
 
 DEFAULT_EPOCHS = 20
 MAX_STEP_HOURS = 4
@@ -25,7 +25,12 @@ ClassName = Annotated[
     Field(pattern=r".:\w+$"),
     AfterValidator(lambda name: os.path.abspath(os.path.expanduser(name)) if ".py:" in name else name),
 ]
+Texts = Text | Annotated[list[Text], Field(min_length=1)] | None
 Part = TypeVar("Part", bound=Settings)
+
+
+def as_list(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
 
 
 class OptimSettings(Settings):
@@ -103,7 +108,7 @@ class ProbeSettings(Settings):
     max_frames: int = Field(90_000, ge=100)
     """frames are sampled so that no more than this are held"""
     baselines: bool = True
-    """also score MFCC, log-mel and the same network untrained"""
+    """also score log-mel, MFCC, standardised MFCC and the same network untrained"""
     shuffle_labels: bool = False
     """a control: every score should fall to chance"""
     decoder_steps: NonNegativeInt = 0
@@ -118,7 +123,7 @@ class AbxSettings(Settings):
     max_x_speakers: PositiveInt | None = 5
     """the most other speakers that give X in an across-speaker cell; None keeps all"""
     baselines: bool = False
-    """also score MFCC, log-mel and the same network untrained"""
+    """also score log-mel, MFCC, standardised MFCC and the same network untrained"""
 
 
 class UnitsSettings(Settings):
@@ -128,6 +133,10 @@ class UnitsSettings(Settings):
     """standardise each utterance's features first"""
     max_frames: PositiveInt = 100_000
     """frames are sampled so that k-means sees no more than this"""
+    codebook: Location | None = None
+    """apply these centroids, an earlier centroids.npy, in place of fitting new ones"""
+    merge: bool = False
+    """merge repeated units, and write their durations in frames after a second tab"""
 
 
 class DownloadSettings(Settings):
@@ -142,6 +151,8 @@ class DownloadSettings(Settings):
 class RunsSettings(Settings):
     sort: Text = "id"
     """the column to sort by; a leading - reverses it"""
+    filter: Texts = None
+    """conditions that a run must meet, as in [status=COMPLETED, model.width=256]"""
     format: Literal["table", "json", "csv"] = "table"
     """how to print the runs"""
 
@@ -235,10 +246,18 @@ class TrainingSettings(Limits, Intervals):
 
 
 class UsageSettings(Settings):
-    checkpoint: Text | None = None
-    """the model to use: a run id, a run folder (its best model) or a model file"""
-    layer: Layer = "context"
-    """whose output the features are"""
+    checkpoint: Texts = None
+    """pretrained, a run id or folder, a model file, CPC_audio's FILE.pt, hf:NAME, mfcc, logmel; or a list"""
+    layer: Texts = None
+    """an output's name, a Hugging Face layer's number, or a list; None is the best for phones"""
+    features: Sources = None
+    """in place of checkpoint, or beside it: a folder with one .npy or .pt per utterance id"""
+    frame_rate: float = Field(100, ge=1, le=1000)
+    """frames a second in that folder"""
+    dtype: Literal["float32", "float16"] = "float32"
+    """of the files that extract and embed write"""
+    label: Text | None = None
+    """a column of the corpus, to probe or to fine-tune on; text is the transcript"""
     phones: Location | None = None
     """phone alignments: a CTM file, a folder of TextGrids, or one integer per 10 ms"""
     out: Location | None = None

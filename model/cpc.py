@@ -10,7 +10,7 @@ from .layers.context import CONTEXTS
 from .layers.dropout import dropout
 from .layers.encoder import Encoder
 from .layers.frontend import FRONTENDS, Cepstra
-from .settings import ModelSettings
+from .settings import Layer, ModelSettings
 
 
 class CPC(Extractor):
@@ -19,6 +19,7 @@ class CPC(Extractor):
     def __init__(self, settings: ModelSettings) -> None:
         super().__init__()
         self.settings, self.hop, self.reach = settings, settings.hop, settings.reach
+        self.layers = ("context", "encoder", *["voice"] * bool(settings.voice_dim))
         self.frontend = FRONTENDS[settings.frontend](settings)
         branches = settings.branches.items()
         self.cepstra = nn.ModuleDict({name: Cepstra(b.cepstra) for name, b in branches if b.uses_cepstra})
@@ -55,5 +56,7 @@ class CPC(Extractor):
     def join(self, branches: list[Tensor]) -> Tensor:
         return torch.cat([branches[0], *(self.settings.voice_gain * voice for voice in branches[1:])], 2)
 
-    def dim(self, layer: str = "context") -> int:
-        return sum(b.width if layer == "encoder" else b.context_dim for b in self.settings.branches.values())
+    def dim(self, layer: Layer = None) -> int:
+        branches, voice = self.settings.branches.values(), self.settings.voice_dim
+        sizes = {"encoder": sum(b.width for b in branches), "context": sum(b.context_dim for b in branches)}
+        return (sizes | {"voice": voice})[self.layer_named(layer)]

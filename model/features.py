@@ -1,9 +1,10 @@
 """The one path from audio to features: whole, batched, in chunks or streamed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from os import PathLike
-from typing import Any, get_args
+from typing import Any, TypeVar
 
 import numpy as np
 import soxr
@@ -11,13 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .audio import read_audio, to_model_rate
+from .audio import Mixer, check_rate, read_audio, to_model_rate
 from .errors import InputError
 from .layers.convolution import for_short_chunks
 from .settings import FRAME, SAMPLE_RATE, Layer
 
 SAMPLES_AT_ONCE = 30 * SAMPLE_RATE  # over the whole batch; bounds memory
+MARGIN = SAMPLE_RATE
 FEW_SAMPLES = 8
+Frames = TypeVar("Frames", np.ndarray, Tensor)
 
 
 class Extractor(nn.Module):
@@ -25,6 +28,17 @@ class Extractor(nn.Module):
 
     hop: int  # samples per encoded position
     reach: tuple[int, int]  # samples before and after its own that a position depends on
+
+    layers: tuple[str, ...] = ("context", "encoder")
+
+    def layer_named(self, layer: Layer) -> str:
+        if layer is not None and layer not in self.layers:
+            raise InputError(f"layer must be one of {', '.join(self.layers)}, not {layer!r}")
+        return layer or self.layers[0]
+
+    @property
+    def speaker_layer(self) -> str:
+        return "voice" if "voice" in self.layers else self.layers[0]
 
     def encode(self, audio: Tensor) -> list[Tensor]:
         """`[batch, positions * hop]` to one `[batch, positions, width]` per branch."""
@@ -36,7 +50,7 @@ class Extractor(nn.Module):
     def join(self, branches: list[Tensor]) -> Tensor:
         return torch.cat(branches, 2)
 
-    def dim(self, layer: Layer = "context") -> int:
+    def dim(self, layer: Layer = None) -> int:
         with torch.no_grad():
             return self(torch.zeros(1, FRAME, device=self.device), layer).shape[2]
 
@@ -50,14 +64,14 @@ class Extractor(nn.Module):
         return self.hop - FRAME + self.reach[1]
 
     def frames(self, audio: Tensor, positions: slice, layer: Layer, state: Any) -> tuple[Tensor, Any]:
-        check_layer(layer)
+        layer = self.layer_named(layer)
         outputs = [code[:, positions] for code in self.encode(audio)]
-        if layer == "context":
+        if layer != "encoder":
             outputs, state = self.summarise(outputs, state)
-        joined = self.join(outputs)
+        joined = outputs[-1] if layer == "voice" else self.join(outputs)
         return joined[:, :, None].expand(-1, -1, self.hop // FRAME, -1).flatten(1, 2), state
 
-    def forward(self, audio: Tensor, layer: Layer = "context") -> Tensor:
+    def forward(self, audio: Tensor, layer: Layer = None) -> Tensor:
         """`[batch, samples]` at 16 kHz to `[batch, samples // 160, dim]`, in one differentiable pass."""
         samples = audio.shape[1]
         padded = F.pad(audio, (0, self.hop - samples % self.hop + _round_up(self.reach[1], self.hop)))
@@ -67,7 +81,7 @@ class Extractor(nn.Module):
         self,
         audio: str | PathLike[str] | np.ndarray | Tensor,
         sample_rate: int = SAMPLE_RATE,
-        layer: Layer = "context",
+        layer: Layer = None,
     ) -> np.ndarray:
         """A file, or an array at `sample_rate`, to float32 `[frames, dim]`.
 
@@ -82,17 +96,24 @@ class Extractor(nn.Module):
             samples = to_model_rate(samples, sample_rate)
         return BatchStream(self, layer).push(samples[None], last=True)[0]
 
-    def stream(self, sample_rate: int = SAMPLE_RATE, layer: Layer = "context") -> "Stream":
+    def embed(
+        self, audio: str | PathLike[str] | np.ndarray | Tensor, sample_rate: int = SAMPLE_RATE
+    ) -> np.ndarray:
+        """One speaker vector of unit length, to be compared by cosine."""
+        return pool([self.features(audio, sample_rate, self.speaker_layer)])
+
+    def stream(self, sample_rate: int = SAMPLE_RATE, layer: Layer = None) -> "Stream":
         """Start a new recording that arrives in chunks."""
         return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
 
 
 @contextmanager
-def evaluating(model: Extractor) -> Iterator[None]:
+def evaluating(model: nn.Module) -> Iterator[None]:
     """Evaluation mode and full float32, with the caller's modes restored afterwards."""
+    device = next(chain(model.parameters(), model.buffers())).device.type
     # TF32, cuDNN's default, would make features depend on how the audio was batched.
-    cudnn: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn] * (model.device.type == "cuda")  # type: ignore[attr-defined]
-    with ExitStack() as restore, torch.no_grad(), torch.autocast(model.device.type, enabled=False):
+    cudnn: list[Any] = [torch.backends.cudnn.conv, torch.backends.cudnn.rnn] * (device == "cuda")  # type: ignore[attr-defined]
+    with ExitStack() as restore, torch.no_grad(), torch.autocast(device, enabled=False):
         if model.training:
             restore.callback(model.eval().train)
         for backend in cudnn:
@@ -101,9 +122,26 @@ def evaluating(model: Extractor) -> Iterator[None]:
         yield
 
 
-def check_layer(layer: str) -> None:
-    if layer not in get_args(Layer):
-        raise InputError(f"layer must be 'context' or 'encoder', not {layer!r}")
+def in_pieces(
+    work: Callable[[np.ndarray], Frames],
+    read: Callable[[int, int], np.ndarray],
+    samples: int,
+    hop: int,
+    frame: int,
+) -> Iterator[Frames]:
+    """`work` on equal pieces of a long recording, each with a margin whose frames are dropped."""
+    size = _round_up(-(-samples // max(1, -(-samples // SAMPLES_AT_ONCE))), hop) or hop
+    margin = _round_up(MARGIN, hop)
+    for start in range(0, max(samples, 1), size):
+        first, is_last = max(0, start - margin), start + size >= samples
+        frames = work(read(first, min(samples, start + size + margin)))
+        yield frames[(start - first) // frame : None if is_last else (start + size - first) // frame]
+
+
+def pool(blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """The direction of the frames' mean, or zeros for audio too short to have a frame."""
+    summed = np.sum([block.sum(0, np.float64) for block in blocks], 0)
+    return (summed / (np.linalg.norm(summed) + 1e-30)).astype(np.float32)
 
 
 def _round_up(samples: int, hop: int) -> int:
@@ -127,8 +165,7 @@ class BatchStream:
     """Holds all the state of one batch of recordings, and nothing outlives it."""
 
     def __init__(self, extractor: Extractor, layer: Layer, batch: int = 1) -> None:
-        check_layer(layer)
-        self.extractor, self.layer = extractor, layer
+        self.extractor, self.layer = extractor, extractor.layer_named(layer)
         self.buffer = np.zeros((batch, 0), np.float32)
         self.history = 0  # samples at the buffer's start whose positions are already out
         self.state: Any = None
@@ -171,7 +208,7 @@ class Stream:
     """`push` chunks of any size, then `finish`. Joined, the results equal `features` of the whole."""
 
     def __init__(self, batch: BatchStream, sample_rate: int) -> None:
-        self.batch, self.rate = batch, sample_rate
+        self.batch, self.rate, self.mix = batch, check_rate(sample_rate), Mixer()
         self.resampler = (
             soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1) if sample_rate != SAMPLE_RATE else None
         )
@@ -186,7 +223,7 @@ class Stream:
             if self.channels_first is None and samples.size and max(samples.shape) > FEW_SAMPLES:
                 self.channels_first = len(samples) < samples.shape[1]
             samples = samples.T if self.channels_first else samples
-        return self._push(to_model_rate(samples, SAMPLE_RATE), last=False)
+        return self._push(self.mix(samples), last=False)
 
     def finish(self) -> np.ndarray:
         """Return the frames that were waiting for their look-ahead."""

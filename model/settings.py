@@ -15,7 +15,9 @@ MEL_REACH = (MEL_WINDOW - FRAME) // 2
 WAVEFORM_STRIDES = (5, 4, 2, 2, 2)
 HEADS = 8
 
-Layer = Literal["context", "encoder"]
+PRETRAINED = "pretrained"
+
+Layer = str | None  # one of a model's `layers`; None is the first, its best for phones
 Context = Literal["lstm", "gru", "transformer", "average"]
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from .cpc import CPC
 from .errors import InputError
 from .objective import Objective
-from .settings import LossSettings, ModelSettings
+from .settings import PRETRAINED, LossSettings, ModelSettings
 
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 2
@@ -33,11 +33,15 @@ def check_size(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
     return module
 
 
+def weights_digest(tensors: Mapping[str, torch.Tensor], prefix: str = "") -> str:
+    sha256 = hashlib.sha256(prefix.encode())
+    for tensor in tensors.values():
+        sha256.update(tensor.cpu().numpy().tobytes())
+    return sha256.hexdigest()
+
+
 def _checksum(tensors: dict[str, torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for name in sorted(tensors):
-        digest.update(tensors[name].numpy().tobytes())
-    return digest.hexdigest()
+    return weights_digest(dict(sorted(tensors.items())))
 
 
 def check_version(version: int, path: Path) -> None:
@@ -60,10 +64,11 @@ class ModelFile:
     @property
     def digest(self) -> str:
         """Identifies the network's weights, and the settings that the file holds."""
-        digest = hashlib.sha256(self.model.settings.model_dump_json(exclude_unset=True).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.cpu().numpy().tobytes())
-        return digest.hexdigest()
+        return digest(self.model)
+
+
+def digest(model: CPC) -> str:
+    return weights_digest(model.state_dict(), model.settings.model_dump_json(exclude_unset=True))
 
 
 def serialise_model(objective: Objective, step: int, seen: np.ndarray) -> bytes:
@@ -113,7 +118,7 @@ def _build(tensors: dict[str, torch.Tensor], metadata: dict[str, str], network: 
 
 def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None) -> ModelFile:
     """Read a model file, or the best model of a run folder."""
-    path = Path(path)
+    path = Path(__file__).with_name("pretrained.safetensors") if str(path) == PRETRAINED else Path(path)
     if path.is_dir():
         return _read_run(path, network)
     if not path.is_file():
@@ -146,5 +151,5 @@ def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None)
 def load_model(
     path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
 ) -> CPC:
-    """The network in a model file or run folder, ready for `features` and `stream`."""
+    """The network in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
     return read_model_file(path, network).model.to(device)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cpc_speech.api import Abx, AbxSettings, FeatureSource, load_corpus, load_model
-from cpc_speech.validation.dtw import dtw_distances
+from cpc_speech.validation.abx.dtw import dtw_distances
 from tests.helpers import read, write_corpus
 
 
@@ -22,10 +22,12 @@ def slow_dtw(x, y):
 
 def test_batched_dtw_matches_the_textbook():
     lengths = np.random.default_rng(0).integers(1, 14, 12)
-    frames, starts = torch.nn.functional.normalize(torch.randn(lengths.sum(), 5)), lengths.cumsum() - lengths
-    pairs, items = np.array(list(itertools.permutations(range(12), 2))), np.split(frames.numpy(), starts[1:])
-    expected = [slow_dtw(items[a], items[b]) for a, b in pairs]
-    np.testing.assert_allclose(dtw_distances(frames, starts, lengths, pairs), expected, atol=1e-5)
+    items = [
+        x.numpy()
+        for x in torch.nn.functional.normalize(torch.randn(lengths.sum(), 5)).split(lengths.tolist())
+    ]
+    expected = [[slow_dtw(a, b) for b in items[5:]] for a in items[:5]]
+    np.testing.assert_allclose(dtw_distances(items[:5], items[5:]), expected, atol=1e-5)
 
 
 def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):
@@ -51,6 +53,9 @@ def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):
     assert read(1, "abx")["errors"]["model"] == pytest.approx(
         {name: np.mean(found) for name, found in wrong.items()}
     )
+    assert read(1, "abx")["counts"] == {"items": 12, "speakers": 2} | {
+        f"{n}_triples": len(w) for n, w in wrong.items()
+    }
 
 
 def test_abx_from_phones_beats_chance(cpc, refused, trained):
@@ -64,7 +69,7 @@ def test_abx_from_phones_beats_chance(cpc, refused, trained):
     )
     errors = read(1, "abx")["errors"]
     assert Path("out/abx.json").read_text() == Path("logs/1/abx.json").read_text()
-    assert list(errors) == ["model", "untrained", "logmel", "mfcc"]
+    assert list(errors) == ["model", "untrained", "logmel", "mfcc", "standardised_mfcc"]
     assert max(errors["model"].values()) < 0.4
     write_corpus()
     assert "needs phones" in refused("abx", f"checkpoint={trained}", "corpus=corpus")

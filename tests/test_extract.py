@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 from sklearn.metrics import homogeneity_score
 
 from cpc_speech.model import load_model
-from cpc_speech.validation import sources
+from cpc_speech.validation.sources import base
 from cpc_speech.validation.units import phone_agreement
 from tests.helpers import write_audio, write_corpus
 
 
-@pytest.mark.parametrize("layer", ["context", "encoder"])
+@pytest.mark.parametrize("layer", ["context", "encoder", "voice"])
 def test_extract_equals_the_python_call(cpc, trained, monkeypatch, layer):
-    monkeypatch.setattr(sources, "PIECE", 24_000)  # the longer files are streamed
+    monkeypatch.setattr(base, "PIECE", 24_000)  # the longer files are streamed
     files = [
         write_audio(f"corpus/{n}.flac", s, 22050, seed=n)
         for n, s in enumerate([0.005, 0.3, 1.01, 1.4, 3, 4.2])
@@ -41,7 +41,7 @@ def test_a_rerun_skips_finished_files_and_mixes_no_models(cpc, train, refused, t
     assert "Wrote 2 files" in cpc("extract", *words).out
     train("max_steps=1")
     for other in ("checkpoint=1", "layer=encoder"):
-        assert "another model or layer" in refused("extract", *words, other)
+        assert "another model, layer or kind" in refused("extract", *words, other)
 
 
 @pytest.mark.parametrize("command", ["extract", "probe", "abx", "units", "export"])

@@ -14,8 +14,8 @@ from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.model.layers.context import SpanAttentionLayer
 from cpc_speech.model.layers.frontend import FRONTENDS, Frontend, LogMel
-from cpc_speech.validation.baselines import baselines
-from cpc_speech.validation.sources import NetworkSource
+from cpc_speech.validation.sources.base import NetworkSource
+from cpc_speech.validation.sources.baselines import baselines
 from tests.helpers import ROOT, VARIANTS, config_of, objective_of
 
 every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cpc_speech.model import load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.validation.sources import NetworkSource, sampled_frames
+from cpc_speech.validation.sources.base import NetworkSource, sampled_frames
 from tests.helpers import (
     ROOT,
     TINY,

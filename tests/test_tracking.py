@@ -86,7 +86,7 @@ def test_runs_compares_sorts_and_keeps_cells_text(train, cpc, refused):
     assert [
         row["job"] for row in csv.DictReader(io.StringIO(cpc("runs", "runs.format=csv", "runs.sort=-id").out))
     ] == ["b", "'=1+1"]
-    assert re.search(r"^2 +train +COMPLETED +0:00:", cpc("runs").out, re.MULTILINE)
+    assert re.search(r"^2 +cpc-speech +train +COMPLETED +0:00:", cpc("runs").out, re.MULTILINE)
     assert "Did you mean loss.valid" in refused("runs", "runs.sort=loss")
 
 
@@ -129,3 +129,22 @@ def test_comet_offline_gets_parameters_metrics_figures_audio_and_the_model():
     )
     assert "Results are in" not in messages
     assert not any(b"private-value" in archive.read(name) for name in archive.namelist())
+
+
+def test_runs_fits_a_terminal_filters_and_ranks_losses_only_within_a_task(train, cpc, refused):
+    train("max_steps=1", "-n", "first")
+    train("max_steps=1", "paper", "loss.negatives=1")
+    train("max_steps=30")
+    out = cpc("runs").out
+    assert max(map(len, out.splitlines())) <= 80 and "first" in out and out.count("model.context=") == 1
+
+    def ids(*words):
+        return [row["id"] for row in json.loads(cpc("runs", "runs.format=json", *words).out)]
+
+    results = {run: read(run, "run")["result"] for run in (1, 2, 3)}
+    assert min(results, key=results.get) == 2
+    assert ids("runs.sort=loss.valid") == [*sorted((1, 3), key=results.get), 2]
+    assert ids("runs.filter=[status=completed, max_steps=1]") == [1, 2] and ids("runs.filter=name=first") == [
+        1
+    ]
+    assert "Did you mean status" in refused("runs", "runs.filter=state=x")

@@ -1,23 +1,95 @@
-"""A table of the runs in `log_dir`, with the settings in which they differ."""
+"""The runs in `log_dir` side by side, with the settings in which they differ."""
 
 import csv
 import io
 import json
+import shutil
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from cpc_speech.configs.resolve import flatten, nearest
+from cpc_speech.configs.resolve import fields, flatten, nearest
 from cpc_speech.model.errors import InputError
 from cpc_speech.tracking.records import Info, RunRecord, list_runs, skipping
 
 Row = dict[str, Any]
+FACTS = ("id", "name", "command", "status", "duration", "step", "task")
+# These decide what a loss means: it is lower with fewer negatives, nearer targets or easier audio.
+TASK = (
+    "objective",
+    "loss.",
+    "model.stride",
+    "model.voice_dim",
+    "data.window",
+    "corpus",
+    "valid_corpus",
+    "label",
+    "finetune.",
+)
+TASK_METRICS = ("loss.valid", "accuracy.valid")
+LONGEST_NAME, LONGEST_VALUE = 16, 40
 
 
-def compare_runs(log_dir: str | Path = "logs", sort: str = "id") -> list[Row]:
-    return _sorted(_compare(list_runs(Path(log_dir))), sort)
+def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence[str] = ()) -> list[Row]:
+    """`where` holds conditions such as `status=COMPLETED`, all of which must hold."""
+    rows = _read(list_runs(Path(log_dir)))
+    for condition in where:
+        column, _, wanted = condition.partition("=")
+        _check_column(column := column.strip(), rows, "runs.filter")
+        rows = [row for row in rows if column in row and _equals(row[column], wanted.strip())]
+    _check_column(column := sort.removeprefix("-"), rows, "runs.sort")
+    columns = [name for name in {name: None for row in rows for name in row} if name not in fields()]
+    values = {(key, repr(value)) for row in rows for key, value in row.items() if key in fields()}
+    differing = sorted(key for key, count in Counter(key for key, _ in values).items() if count > 1)
+
+    def rank(row: Row) -> tuple[float, str]:
+        return (row[column], "") if isinstance(row[column], int | float) else (float("inf"), str(row[column]))
+
+    present = sorted((row for row in rows if row.get(column) is not None), key=rank, reverse=sort != column)
+    if column in TASK_METRICS:
+        present.sort(key=lambda row: row["task"])
+    ordered = present + [row for row in rows if row.get(column) is None]
+    return [{name: row.get(name) for name in columns + differing} for row in ordered]
+
+
+def _read(records: list[RunRecord]) -> list[Row]:
+    rows, tasks = [], dict[str, int]()
+    for record in records:
+        with skipping(record):
+            info, run, stored = record.read("info", Info), record.run, flatten(record.config)
+            task = repr(sorted((key, repr(value)) for key, value in stored.items() if key.startswith(TASK)))
+            seconds = round((record.last_seen - run.start_time).total_seconds(), 1)
+            number = tasks.setdefault(task, len(tasks) + 1) if "model" in record.config else None
+            facts = (
+                int(record.folder.name),
+                run.experiment.name,
+                run.command,
+                record.status,
+                seconds,
+                info.step,
+                number,
+            )
+            settings = {key: value for key, value in stored.items() if key in fields() and key != "log_dir"}
+            rows.append(dict(zip(FACTS, facts, strict=True)) | dict(info.results) | settings)
+    return rows
+
+
+def _check_column(column: str, rows: list[Row], setting: str) -> None:
+    if rows and column not in (known := list({name: None for row in rows for name in row})):
+        raise InputError(f"{setting}: there is no column {column}. Did you mean {nearest(column, known)}?")
+
+
+def _equals(value: Any, text: str) -> bool:
+    with suppress(ValueError):
+        if isinstance(value, int | float):
+            return value == float(text)
+    return str(value).lower() == text.lower()
 
 
 def render(rows: list[Row], style: str) -> str:
@@ -27,46 +99,30 @@ def render(rows: list[Row], style: str) -> str:
         cells = [*map(list, rows[:1]), *([*map(_as_cell, row.values())] for row in rows)]
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
         return text.getvalue().removesuffix("\n")
-    cells = [[_as_text(key, value) for key, value in row.items()] for row in rows]
-    return tabulate(cells, list(rows[0]), disable_numparse=True) if rows else "No runs"
+    return _as_table(rows) if rows else "No runs"
 
 
-def _compare(records: list[RunRecord]) -> list[Row]:
-    facts, settings, results = [], [], []
-    for record in records:
-        with skipping(record):
-            info, stored, run = record.read("info", Info), flatten(record.config), record.run
-            row = {"id": int(record.folder.name), "command": run.command, "status": record.status}
-            seconds = (record.last_seen - run.start_time).total_seconds()
-            facts.append(row | {"duration": round(seconds, 1), "step": info.step})
-            settings.append({key: value for key, value in stored.items() if key != "log_dir"})
-            results.append(dict(info.results))
-
-    first: Row = {}
-    differing = {
-        key for run in settings for key, value in run.items() if first.setdefault(key, value) != value
-    }
-    metrics = list({name: None for run in results for name in run})
-    return [
-        row
-        | {name: scores.get(name) for name in metrics}
-        | {key: given.get(key) for key in sorted(differing)}
-        for row, scores, given in zip(facts, results, settings, strict=True)
-    ]
-
-
-def _sorted(rows: list[Row], order: str) -> list[Row]:
-    column = order.removeprefix("-")
-    if rows and column not in rows[0]:
-        raise InputError(
-            f"runs.sort: there is no column {column}. Did you mean {nearest(column, list(rows[0]))}?"
-        )
-
-    def key(row: Row) -> tuple[float, str]:
-        return (row[column], "") if isinstance(row[column], int | float) else (float("inf"), str(row[column]))
-
-    present = sorted((row for row in rows if row[column] is not None), key=key, reverse=order.startswith("-"))
-    return present + [row for row in rows if row[column] is None]
+def _as_table(rows: list[Row]) -> str:
+    """A line of facts per run, then its results, then the settings in which it departs from most."""
+    facts = [[_as_text(name, row[name]) for name in FACTS] for row in rows]
+    header, rule, *lines = tabulate(facts, FACTS, disable_numparse=True).splitlines()
+    usual = {}
+    for key in (key for key in rows[0] if key in fields()):
+        for command in {row["command"] for row in rows}:
+            values = [repr(row[key]) for row in rows if row["command"] == command]
+            value, count = Counter(values).most_common(1)[0]
+            usual[key, command] = value if 2 * count > len(values) > 1 else "None"
+    wrapper = textwrap.TextWrapper(
+        max(50, shutil.get_terminal_size().columns), "      ", "      ", break_on_hyphens=False
+    )
+    table = [header, rule]
+    for line, row in zip(lines, rows, strict=True):
+        results = [key for key in row if key not in FACTS and key not in fields() and row[key] is not None]
+        settings = [key for key in row if key in fields() and repr(row[key]) != usual[key, row["command"]]]
+        table.append(line)
+        for keys in (results, settings):
+            table += wrapper.wrap(" ".join(f"{key}={_as_text(key, row[key]) or None}" for key in keys))
+    return "\n".join(table)
 
 
 def _as_cell(value: Any) -> Any:
@@ -78,4 +134,8 @@ def _as_cell(value: Any) -> Any:
 def _as_text(column: str, value: Any) -> str:
     if column == "duration":
         return str(timedelta(seconds=round(value)))
-    return "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    text = (
+        "" if value is None else f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
+    )
+    longest = LONGEST_NAME if column == "name" else LONGEST_VALUE
+    return text if len(text) <= longest else f"...{text[3 - longest :]}"

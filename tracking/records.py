@@ -16,6 +16,7 @@ import psutil
 from pydantic import BaseModel, ConfigDict, FiniteFloat, NaiveDatetime
 
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import PRETRAINED
 
 log = logging.getLogger("cpc")
 
@@ -51,11 +52,16 @@ class Host(_Lenient):
     hostname: str
 
 
+class Experiment(_Lenient):
+    name: str = ""
+
+
 class Entry(_Lenient):
     """What is relied on in run.json."""
 
     command: str
     status: str
+    experiment: Experiment = Experiment()
     host: Host
     meta: Meta
     start_time: NaiveDatetime
@@ -139,6 +145,8 @@ def skipping(record: RunRecord) -> Iterator[None]:
 
 def locate(reference: str, log_dir: str) -> Path:
     """The path that a run id, folder or file stands for."""
+    if reference == PRETRAINED:
+        return Path(reference)
     by_id, as_path = Path(log_dir, reference), Path(reference).expanduser()
     if reference.isdigit() and by_id.exists():
         return by_id

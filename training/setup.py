@@ -56,7 +56,9 @@ def read_data(config: Config, shape: WindowShape) -> tuple[Split, BadFiles]:
 def make_augmenter(config: Config, hardware: Hardware, seed: int) -> Augmenter:
     if not config.augment.noise_corpus:
         return Augmenter(config.augment)
-    settings = config.data.model_copy(update={"speaker_pattern": None})
+    settings = config.data.model_copy(
+        update=dict.fromkeys(("speaker_pattern", "speaker_column", "time_unit", "first_channel"))
+    )
     noise = load_corpus(config.augment.noise_corpus, None, settings)
     return Augmenter(config.augment, read_noise(noise, seed).to(hardware.device))
 

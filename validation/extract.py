@@ -13,8 +13,9 @@ from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.data.locks import check_writable, exclusive
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.features import pool
 from cpc_speech.model.settings import FRAME
-from cpc_speech.validation.sources import FeatureSource
+from cpc_speech.validation.sources.base import FeatureSource
 
 NPY_HEADER_BYTES = 128
 # What each file was made from. A line is added once its file is whole, and an id's last line counts.
@@ -27,26 +28,35 @@ class Extracted(NamedTuple):
 
 
 def write_features(
-    source: FeatureSource, corpus: Corpus, folder: str | Path, rank: int = 0, ranks: int = 1
+    source: FeatureSource,
+    corpus: Corpus,
+    folder: str | Path,
+    dtype: str = "float32",
+    pooled: bool = False,
+    share: slice = slice(None),
 ) -> Extracted:
+    """`pooled` writes one vector of unit length per utterance. `share` is this process's rows."""
     check_writable(out := Path(folder), "out")
-    table, dim = corpus.table[rank::ranks], source.dim
+    table, kind, rank = corpus.table[share], np.dtype(dtype), share.start or 0
     with exclusive(out / f".lock-{rank}", f"another command is writing to {out}"):
-        _claim(out, source.identity)
-        done = _finished(out, table, dim)
+        _claim(out, source.identity | {"dtype": dtype, "pooled": pooled})
+        frames = np.ones(len(table), int) if pooled else table.length // FRAME
+        done = _finished(out, table, NPY_HEADER_BYTES + kind.itemsize * source.dim * frames)
         todo = table[~done]
         origins = _origins(todo)
         for name in todo.id:  # or audio that has gone bad would keep its earlier features
             (out / f"{name}.npy").unlink(missing_ok=True)
 
         def write(row: int, blocks: Iterator[np.ndarray]) -> None:
-            shape = int(todo.end[row] - todo.start[row]) // FRAME, dim
+            shape = (source.dim,) if pooled else (int(todo.end[row] - todo.start[row]) // FRAME, source.dim)
             # Not synced: a file that a power cut shortens has the wrong size, and is made again.
             with atomic(out / f"{todo.id[row]}.npy", sync=False) as npy:
-                header = {"descr": "<f4", "fortran_order": False, "shape": shape}
+                header = {"descr": kind.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(npy, header)
-                for block in blocks:
-                    npy.write(block.data)
+                for block in [pool(blocks)] if pooled else blocks:
+                    if kind == np.float16 and np.abs(block).max(initial=0) > np.finfo(np.float16).max:
+                        raise InputError(f"the features of {todo.id[row]} are too large for float16")
+                    npy.write(np.ascontiguousarray(block, kind).data)
             journal.write(origins[row].tobytes())
 
         with (out / f".origins-{rank}").open("ab", buffering=0) as journal:
@@ -59,11 +69,13 @@ def _claim(out: Path, identity: dict[str, Any]) -> None:
     """A folder holds one model's features. `features.json` says whose."""
     label = out / "features.json"
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        owner = json.loads(label.read_bytes())
-        if all(owner[key] == identity[key] for key in ("sha256", "layer")):
+        owner = {"dtype": "float32", "pooled": False} | json.loads(label.read_bytes())
+        if all(owner[key] == identity[key] for key in ("sha256", "layer", "dtype", "pooled")):
             return
     if any(out.glob("*.npy")):
-        raise InputError(f"{out} holds features of another model or layer: choose another out, or empty it")
+        raise InputError(
+            f"{out} holds features of another model, layer or kind: choose another out, or empty it"
+        )
     write_atomically(label, json.dumps(identity, indent=2).encode())
 
 
@@ -72,11 +84,10 @@ def _origins(table: Table) -> np.ndarray:
     return np.stack(columns, 1).view(ORIGIN)[:, 0]
 
 
-def _finished(out: Path, table: Table, dim: int) -> np.ndarray:
+def _finished(out: Path, table: Table, sizes: np.ndarray) -> np.ndarray:
     """Which utterances have features of their present audio. Edited or moved audio is done again."""
     journals = sorted(out.glob(".origins-*"), key=lambda path: path.stat().st_mtime_ns)
     made = {line[0]: line for path in journals for line in np.fromfile(path, ORIGIN).tolist()}
-    sizes = NPY_HEADER_BYTES + 4 * dim * (table.length // FRAME)
     done = np.zeros(len(table), bool)
     for row, now in enumerate(_origins(table).tolist()):
         if (then := made.get(now[0])) and (file := out / f"{table.id[row]}.npy").exists():

@@ -93,3 +93,19 @@ def confusion_figure(truth: np.ndarray, predictions: np.ndarray, names: list[str
     axes.set_xticks(range(len(shown)), labels, rotation=90, fontsize=7)
     axes.set_yticks(range(len(shown)), labels, fontsize=7)
     return _render(figure)
+
+
+def comparison_figure(scores: dict[str, dict[str, float]]) -> np.ndarray:
+    """A panel of bars for each measure, from `scores[measure][source]`."""
+    sources = list(next(iter(scores.values())))
+    figure = _figure(2.4 + 1.9 * len(scores), 1.2 + 0.32 * len(sources))
+    margins = {"left": 2.3 / figure.get_figwidth(), "right": 0.99, "top": 1 - 0.5 / figure.get_figheight()}
+    panels = figure.subplots(1, len(scores), sharey=True, squeeze=False, gridspec_kw=margins)[0]
+    for axes, (measure, row) in zip(panels, scores.items(), strict=True):
+        bars = axes.barh(range(len(row)), [100 * row[source] for source in sources])
+        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+        axes.set_title(f"{measure} (%)", fontsize=8)
+        axes.set(xticks=[], xmargin=0.25)
+    panels[0].set_yticks(range(len(sources)), [source[-36:] for source in sources], fontsize=8)
+    panels[0].invert_yaxis()
+    return _render(figure)

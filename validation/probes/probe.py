@@ -3,22 +3,25 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from cpc_speech.configs.data import DataSettings
 from cpc_speech.configs.schema import ProbeSettings
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.phones import Alignments
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.settings import SAMPLE_RATE
-from cpc_speech.validation.baselines import LogMelFeatures
+from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 from cpc_speech.validation.figures import confusion_figure, panels_figure, tsne_figure
 from cpc_speech.validation.probes.decoder import Decoder, reconstruction_errors, to_audio
 from cpc_speech.validation.probes.tasks import ONE_IN, Features, compute_features, plan_tasks
 from cpc_speech.validation.probes.verification import make_trials, read_trials
-from cpc_speech.validation.sources import FeatureSource, NetworkSource, sampled_frames
+from cpc_speech.validation.remembered import remembered
+from cpc_speech.validation.sources.base import FeatureSource, NetworkSource, sampled_frames
+from cpc_speech.validation.sources.baselines import LogMelFeatures
 
 log = logging.getLogger("cpc")
 
@@ -39,11 +42,17 @@ class Probes:
     """The probes that one corpus allows, on which any number of sources can be scored."""
 
     def __init__(
-        self, corpus: Corpus, phones: Alignments | None = None, settings: ProbeSettings | None = None
+        self,
+        corpus: Corpus,
+        phones: Alignments | None = None,
+        settings: ProbeSettings | None = None,
+        label: str | None = None,
+        cache: Path | None = None,
     ) -> None:
+        self.cache = cache or DataSettings().cache
         self.corpus, self.settings, table = corpus, (settings := settings or ProbeSettings()), corpus.table
         self.wanted = sampled_frames(table, settings.max_frames)
-        self.tasks = plan_tasks(table, self.wanted, phones, settings)
+        self.tasks = plan_tasks(table, self.wanted, phones, settings, label)
         self.trials = read_trials(Path(settings.trials), table) if settings.trials else make_trials(table)
         if not (self.tasks or self.trials or settings.decoder_steps):
             raise InputError(
@@ -52,38 +61,52 @@ class Probes:
         if self.trials and settings.shuffle_labels:
             np.random.default_rng(0).shuffle(self.trials.same)
 
-    def score(self, model: FeatureSource, beside: Mapping[str, FeatureSource] | None = None) -> Report:
-        seen = np.isin(self.corpus.table.keys(), model.seen)
-        tested = {
-            name: (task.chance, np.unique(task.utterance[task.test])) for name, task in self.tasks.items()
-        }
-        if self.trials:
-            tested[EER] = 0.5, np.unique(self.trials.pairs)
-        report = Report({})
-        for name, (chance, rows) in tested.items():
-            share = float(seen[rows].mean())
-            report.probes[name] = {
-                "chance": chance,
-                "test_utterances": len(rows),
-                "heard_in_pretraining": share,
-            }
-        for title, source in {"model": model, **(beside or {})}.items():
-            log.info("Probing %s", title)
-            features = self._features(source)
-            for name, task in self.tasks.items():
-                score, truth, predictions = task.score(features)
-                report.probes[name][title] = score._asdict()
-                if source is model and not task.pooled:
-                    report.figures[f"Confusion/{name}"] = confusion_figure(
-                        truth, predictions, task.names, name
-                    )
-            if self.trials:
-                report.probes[EER][title] = self.trials.score(features.pooled)._asdict()
-            if source is model:
-                report.figures["TSNE"] = self._draw_speakers(features)
-                if self.settings.decoder_steps:
-                    self._decode(model, features, report)
+    def score(
+        self, model: FeatureSource, beside: Mapping[str, FeatureSource] | None = None, title: str = "model"
+    ) -> Report:
+        """Figures and the decoder are of `model` alone."""
+        report = Report(self._counts(model))
+        for name, scores in self._scores(model, report).items():
+            report.probes[name][title] = scores
+        task = self.corpus.table.fingerprint(), self.wanted, self.tasks, self.trials
+        for other, source in (beside or {}).items():
+            for name, scores in remembered(self.cache, source, task, partial(self._scores, source)).items():
+                report.probes[name][other] = scores
         return report
+
+    def _counts(self, model: FeatureSource) -> dict[str, Any]:
+        table, rows = self.corpus.table, {}
+        counts: dict[str, Any] = {}
+        for name, task in self.tasks.items():
+            rows[name] = np.unique(task.utterance[task.test])
+            counts[name] = {"chance": task.chance, "classes": len(np.unique(task.labels[task.fit]))}
+            counts[name] |= {"fit_examples": int(task.fit.sum()), "test_examples": int(task.test.sum())}
+        if self.trials:
+            rows[EER], counts[EER] = (
+                np.unique(self.trials.pairs),
+                {"chance": 0.5, "test_examples": len(self.trials.same)},
+            )
+        seen = np.isin(table.keys(), model.seen)
+        for name, tested in rows.items():
+            counts[name] |= {"test_utterances": len(tested), "test_speakers": len(table[tested].speakers)}
+            counts[name]["heard_in_pretraining"] = float(seen[tested].mean())
+        return counts
+
+    def _scores(self, source: FeatureSource, report: Report | None = None) -> dict[str, Any]:
+        log.info("Probing %s", source.title)
+        features, scores = self._features(source), {}
+        for name, task in self.tasks.items():
+            score, truth, predictions = task.score(features)
+            scores[name] = score._asdict()
+            if report and (name == "label" or not task.pooled):
+                report.figures[f"Confusion/{name}"] = confusion_figure(truth, predictions, task.names, name)
+        if self.trials:
+            scores[EER] = self.trials.score(features.pooled)._asdict()
+        if report:
+            report.figures["TSNE"] = self._draw_speakers(features)
+            if self.settings.decoder_steps:
+                self._decode(source, features, report)
+        return scores
 
     def _features(self, source: FeatureSource) -> Features:
         return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files)
@@ -105,7 +128,11 @@ class Probes:
         decoder = Decoder(features.frames[fit], targets[fit], self.settings.decoder_steps)
         for number, row in enumerate(np.unique(utterance[test])[:CLIPS]):
             audio = table.read(row, 0, CLIP_SAMPLES)
-            rebuilt = decoder(model.features(audio))
+            rebuilt = decoder(
+                np.concatenate(
+                    dict(model.map(lambda _, blocks: [*blocks], table[[row]], self.corpus.bad_files))[0]
+                )[: len(audio) // FRAME]
+            )
             panels = {"original": mel.features(audio).T, "rebuilt from the features": rebuilt.T}
             report.figures[f"Decoder/{number}"] = panels_figure(panels, len(audio) / SAMPLE_RATE)
             report.audio |= {

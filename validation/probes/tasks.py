@@ -10,13 +10,13 @@ import numpy as np
 
 from cpc_speech.configs.schema import ProbeSettings
 from cpc_speech.data.corpus import BadFiles
-from cpc_speech.data.manifests import read_ids
 from cpc_speech.data.phones import UNLABELLED, Alignments
+from cpc_speech.data.sources.manifests import read_ids
 from cpc_speech.data.table import Table, number_texts, rank_within
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME
 from cpc_speech.validation.probes.linear import classify
-from cpc_speech.validation.sources import FeatureSource, pick_frames
+from cpc_speech.validation.sources.base import FeatureSource, pick_frames
 
 log = logging.getLogger("cpc")
 
@@ -38,7 +38,7 @@ def compute_features(
     ends = np.cumsum([len(frames) for frames in wanted])
     frames = np.full((ends[-1], source.dim), np.nan, np.float32)
     pooled = np.full((len(table), frames.shape[1]), np.nan, np.float32)
-    for row, (picked, mean, _) in source.map(
+    for row, (picked, mean) in source.map(
         lambda row, blocks: pick_frames(blocks, wanted[row]), table, bad_files
     ):
         frames[ends[row] - len(picked) : ends[row]], pooled[row] = picked, mean
@@ -130,7 +130,11 @@ def _last_recordings(table: Table, speaker: np.ndarray) -> np.ndarray:
 
 
 def plan_tasks(
-    table: Table, wanted: list[np.ndarray], phones: Alignments | None, settings: ProbeSettings
+    table: Table,
+    wanted: list[np.ndarray],
+    phones: Alignments | None,
+    settings: ProbeSettings,
+    label: str | None = None,
 ) -> dict[str, Task]:
     rows = np.arange(len(table))
     of_frame = rows.repeat([len(frames) for frames in wanted])
@@ -165,6 +169,9 @@ def plan_tasks(
         add(name, of_frame, speaker[of_frame], names, fit, test)
         add(f"{name}_pooled", rows, speaker, names, fit, test)
 
+    # Held-out speakers where there are several, else held-out utterances.
+    held = set(table.speakers[::ONE_IN])
+    unseen = np.array([name in held for name in table.speaker]) if len(table.speakers) > 1 else fifth
     if phones:
         if missing := sum(name not in phones.segments for name in table.id):
             log.info("%d utterances have no phone labels: the phone probe leaves them out.", missing)
@@ -172,8 +179,20 @@ def plan_tasks(
         labels = np.concatenate(
             [phones.frames(*u)[at] for *u, at in zip(table.id, counts, wanted, strict=True)]
         )
-        # Held-out speakers where there are several, else held-out utterances.
-        held = set(table.speakers[::ONE_IN])
-        test = np.array([name in held for name in table.speaker]) if len(table.speakers) > 1 else fifth
-        add("phone", of_frame, labels, phones.names, *(given or (~test, test)))
+        add("phone", of_frame, labels, phones.names, *(given or (~unseen, unseen)))
+    if label:
+        texts = table.labels(label)
+        classes = list(dict.fromkeys(texts))
+        labels = np.where(texts == "", UNLABELLED, number_texts(texts))
+        if unlabelled := int((texts == "").sum()):
+            log.info("%d utterances have no %s: that probe leaves them out.", unlabelled, label)
+        fit, test = given or (~unseen, unseen)
+        if (
+            not np.intersect1d(labels[fit], labels[test & (texts != "")]).size
+            or len(set(texts[fit]) - {""}) < 2
+        ):
+            raise InputError(
+                f"label={label} needs two values to fit on, and held-out speakers who share one of them"
+            )
+        add("label", rows, labels, classes, fit, test)
     return tasks

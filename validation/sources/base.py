@@ -3,15 +3,16 @@
 import uuid
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from cpc_speech.data.corpus import BadFiles
-from cpc_speech.data.decoded import read_ahead
+from cpc_speech.data.parallel import read_ahead
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
+from cpc_speech.model.errors import InputError
 from cpc_speech.model.features import BatchStream, Extractor
 from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
@@ -47,6 +48,9 @@ class FeatureSource:
         """`[samples]` at 16 kHz to `[frames, dim]`."""
         raise NotImplementedError
 
+    def read(self, table: Table, row: int) -> np.ndarray:
+        return self.features(table.read(row))
+
     @cached_property
     def dim(self) -> int:
         return self.features(np.zeros(SAMPLE_RATE, np.float32)).shape[1]
@@ -56,12 +60,24 @@ class FeatureSource:
         """Equal `sha256` and `layer` promise equal features. By default, nothing is promised."""
         return {"name": type(self).__name__, "sha256": uuid.uuid4().hex, "layer": None}
 
+    @property
+    def title(self) -> str:
+        known = self.identity
+        return (
+            f"{known['file']} (step {known['step']}, {known['layer']})" if "file" in known else known["name"]
+        )
+
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
         """Yield `row, use(row, blocks)` for each readable utterance. The blocks are its frames, in order."""
         with _progress(table) as bar:
             for row, samples in enumerate(table.length):
                 try:
-                    frames = np.asarray(self.features(table.read(row)), np.float32)
+                    frames = np.asarray(self.read(table, row), np.float32)
+                    if frames.shape[1:] != (self.dim,) or not np.isfinite(frames).all():
+                        raise InputError(
+                            f"the features of {table.id[row]} are not finite, or not {self.dim} wide"
+                        )
+                    frames = frames if len(frames) else np.zeros((1, self.dim), np.float32)
                     nearest = (np.arange(samples // FRAME) + 0.5) * self.frame_rate // FRAMES_PER_SECOND
                     yield row, use(row, iter([frames.take(nearest.astype(int), 0, mode="clip")]))
                 except AudioError as error:
@@ -72,12 +88,20 @@ class FeatureSource:
 class NetworkSource(FeatureSource):
     """One layer of a network. Utterances go through it in batches, and long ones in pieces."""
 
-    def __init__(self, model: Extractor | ModelFile, layer: Layer = "context") -> None:
-        self.extractor, self.layer = model.model if isinstance(model, ModelFile) else model, layer
+    def __init__(self, model: Extractor | ModelFile, layer: Layer = None) -> None:
+        self.extractor = model.model if isinstance(model, ModelFile) else model
+        self.layer = self.extractor.layer_named(layer)
+        self.dim = self.extractor.dim(layer)
         if isinstance(model, ModelFile):
             self.seen, settings = model.seen, model.model.settings.model_dump()
             self.identity = {"file": str(model.path), "step": model.step, "sha256": model.digest}
-            self.identity |= {"layer": layer, "settings": settings}
+            self.identity |= {"layer": self.layer, "settings": settings}
+
+    def at(self, layer: str) -> Self:
+        """Another layer of the same network."""
+        other = type(self)(self.extractor, layer)
+        other.seen, other.identity = self.seen, self.identity | {"layer": self.identity["layer"] and layer}
+        return other
 
     def features(self, audio: np.ndarray) -> np.ndarray:
         return self.extractor.features(audio, layer=self.layer)
@@ -130,15 +154,10 @@ def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
     return [part - first for part, first in zip(parts, [0, *ends[:-1]], strict=True)]
 
 
-def pick_frames(
-    blocks: Iterator[np.ndarray], wanted: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The `wanted` frames (ascending), and the mean and deviation of all of them."""
-    picked, count, total, squares = [], 0, np.zeros(1), np.zeros(1)
+def pick_frames(blocks: Iterator[np.ndarray], wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The `wanted` frames (ascending), and the mean of all of them."""
+    picked, count, total = [], 0, np.zeros(1)
     for block in blocks:
         picked.append(block[wanted[(wanted >= count) & (wanted < count + len(block))] - count])
-        count += len(block)
-        total, squares = total + block.sum(0), squares + np.einsum("td,td->d", block, block)
-    mean = total / max(1, count)
-    deviation = np.sqrt((squares / max(1, count) - mean**2).clip(min=0))
-    return np.concatenate(picked), mean.astype(np.float32), deviation.astype(np.float32)
+        count, total = count + len(block), total + block.sum(0)
+    return np.concatenate(picked), (total / max(1, count)).astype(np.float32)

@@ -1,0 +1,197 @@
+"""Other models' features, your own labels and reusable units, all by one protocol."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import entropy
+from torch import nn
+
+from cpc_speech.api import load_model, open_source
+from cpc_speech.model import features
+from cpc_speech.validation.probes import linear
+from cpc_speech.validation.sources.base import NetworkSource
+from tests.helpers import ROOT, read, table_of, write_audio, write_corpus
+
+QUICK = ["probe.max_frames=3000", "probe.baselines=false"]
+
+
+@pytest.fixture
+def small(demo):
+    """Words for a third of the demo corpus."""
+    Path("small.txt").write_text("\n".join(str(path) for path in sorted(demo.rglob("*take[01]-[01].flac"))))
+    return ["corpus=small.txt", f"phones={demo / 'phones.ctm'}", "data.speaker_pattern=(voice..)"]
+
+
+def test_stored_features_score_like_their_checkpoint(cpc, trained, small):
+    cpc("extract", f"checkpoint={trained}", small[0], "out=out")
+    words = [f"checkpoint=[{trained}, mfcc]", "features=out", *small]
+    out = cpc("probe", *words, *QUICK).out
+    for row in read(1, "probe")["probes"].values():
+        assert row[str(trained)] == pytest.approx(row[os.path.abspath("out")]) != row["mfcc"]
+        assert f"{row['test_examples']:,}" in out
+    cpc("abx", *words, "layer=[context, encoder]")
+    errors = read(2, "abx")["errors"]
+    assert (
+        errors[f"{trained} context"]
+        == pytest.approx(errors[os.path.abspath("out")])
+        != errors[f"{trained} encoder"]
+    )
+    assert Path("logs/1/comparison.png").exists() and Path("logs/2/comparison.png").exists()
+
+
+def test_stored_features_at_another_rate_and_their_faults(cpc, refused):
+    write_audio("corpus/a.wav")
+    words = ["features=stored", "corpus=corpus", "out=out"]
+    Path("stored/deep").mkdir(parents=True)
+    assert "such as a" in refused("extract", *words)
+    torch.save(torch.arange(49.0)[None, :, None], "stored/deep/a.pt")
+    assert "frame_rate=100" in refused("extract", *words)
+    cpc("extract", *words, "frame_rate=50", "dtype=float16")
+    assert (saved := np.load("out/a.npy")).dtype == np.float16 and saved[:6, 0].tolist() == [0, 0, 1, 1, 2, 2]
+    assert "another model, layer or kind" in refused("extract", *words, "frame_rate=50")
+    torch.save(torch.full((100, 1), torch.nan), "stored/deep/a.pt")
+    assert "not finite" in refused("extract", *words, "out=new")
+    assert "fits no checkpoint" in refused("extract", "checkpoint=mfcc", "layer=3", *words[1:])
+    assert "one model and layer" in refused("extract", "checkpoint=[mfcc, logmel]", *words[1:])
+
+
+def test_baselines_are_computed_once_for_a_corpus(cpc, trained, small, monkeypatch):
+    sources, original = [], NetworkSource.map
+    monkeypatch.setattr(
+        NetworkSource, "map", lambda self, *rest: sources.append(self) or original(self, *rest)
+    )
+    for frames in (2000, 2000, 2001):
+        cpc("probe", f"checkpoint={trained}", *small, f"probe.max_frames={frames}", "data.cache_dir=cache")
+    assert len(sources) == 5 + 1 + 5 and read(1, "probe")["probes"] == read(2, "probe")["probes"]
+
+
+class ChannelNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = (nn.Parameter(torch.randn(1, 8, 1)) for _ in range(2))
+
+    def forward(self, x):
+        return nn.functional.normalize(x - x.mean(1, keepdim=True), dim=1) * 7**0.5 * self.weight + self.bias
+
+
+class Payload:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_cpc_audio_checkpoint_gives_its_features_and_runs_no_code(cpc, refused, monkeypatch, kind):
+    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 20_000)
+    layers, audio = {}, table_of(write_audio("corpus/a.wav", 4.013)).read(0)
+    for n, shape in enumerate([(10, 5, 3), (8, 4, 2), (4, 2, 1), (4, 2, 1), (4, 2, 1)]):
+        layers |= {
+            f"conv{n}": nn.Conv1d(8 if n else 1, 8, *shape),
+            f"batchNorm{n}": ChannelNorm(),
+            f"relu{n}": nn.ReLU(),
+        }
+        layers[f"conv{n}"].weight.data *= 100  # so that the norm's epsilon does not count
+    rnn = kind(8, 6, 2, batch_first=True)
+    model = nn.ModuleDict({"gEncoder": nn.ModuleDict(layers), "gAR": nn.ModuleDict({"baseNet": rnn})})
+    torch.save({"gEncoder": model.state_dict(), "best": None}, "checkpoint_5.pt")
+    expected = rnn(nn.Sequential(*layers.values())(torch.from_numpy(audio)[None, None]).mT)[0][0].detach()
+    cpc("extract", "checkpoint=checkpoint_5.pt", "corpus=corpus", "out=out")
+    np.testing.assert_allclose(np.load("out/a.npy"), expected, atol=1e-4)
+    torch.save({"gEncoder": Payload()}, "other.pt")
+    assert "not a model file" in refused("extract", "checkpoint=other.pt", "corpus=corpus", "out=out")
+    assert not Path("ran").exists()
+
+
+@pytest.mark.slow
+def test_wav2vec2_gives_its_hidden_states(cpc, refused):
+    import transformers
+
+    name, audio = "facebook/wav2vec2-base-960h", table_of(write_audio("corpus/a.wav")).read(0)
+    try:
+        model = transformers.AutoModel.from_pretrained(name)
+    except OSError:
+        pytest.skip("the model hub cannot be reached")
+    states = model(torch.from_numpy((audio - audio.mean()) / audio.std())[None], output_hidden_states=True)
+    cpc("extract", f"checkpoint=hf:{name}", "layer=6", "corpus=corpus", "out=out")
+    np.testing.assert_allclose(np.load("out/a.npy")[:98:2], states.hidden_states[6][0].detach(), atol=1e-3)
+    first, last = (open_source(f"hf:{name}", layer) for layer in (0, None))
+    for source, state in ((first, states.hidden_states[0]), (last, states.last_hidden_state)):
+        np.testing.assert_allclose(source.features(audio), state[0].detach(), atol=1e-3)
+    assert last.identity == open_source(f"hf:{name}", 12).identity
+    assert "layers 0 to 12" in refused(
+        "extract", f"checkpoint=hf:{name}", "layer=13", "corpus=corpus", "out=out"
+    )
+
+
+def test_a_column_is_probed_on_held_out_speakers(cpc, refused):
+    lines = ["path,speaker,mood"]
+    for number, file in enumerate(write_corpus(speakers=6, each=4)):
+        write_audio(file, rate=[8000, 16000][number % 2], seed=number)
+        lines.append(f"{file},{file.parent.name},{['dull', 'bright'][number % 2]}")
+    Path("a.csv").write_text("\n".join(lines))
+    words = ["checkpoint=logmel", "corpus=a.csv", *QUICK]
+    cpc("probe", *words, "label=mood")
+    row = read(1, "probe")["probes"]["label"]
+    assert (row["model"]["value"], row["chance"], row["test_speakers"], row["fit_examples"]) == (
+        1,
+        0.5,
+        2,
+        16,
+    )
+    assert "It has: speaker, recording, mood" in refused("probe", *words, "label=moods")
+    assert "held-out speakers who share" in refused("probe", *words, "label=speaker")
+
+
+def test_the_classifier_matches_scikit_learn_in_any_number_of_parts(monkeypatch):
+    from sklearn.linear_model import LogisticRegression
+
+    random = np.random.default_rng(0)
+    labels = random.integers(4, size=3000)
+    x = (random.standard_normal((3000, 6)) + random.standard_normal((4, 6))[labels] / 2).astype(np.float32)
+    expected = LogisticRegression(C=100).fit(x[:2000], labels[:2000]).predict(x[2000:])
+    monkeypatch.setattr(linear, "SCORES_AT_ONCE", 1)
+    assert (linear.classify(x[:2000], labels[:2000], x[2000:]) == expected).mean() > 0.99
+
+
+def test_a_saved_codebook_gives_the_same_units_and_is_never_overwritten(cpc, refused, trained, small):
+    def lines(folder):
+        rows = (line.split("\t") for line in Path(folder, "units.txt").read_text().splitlines())
+        return {name: [np.array(column.split(), int) for column in columns] for name, *columns in rows}
+
+    words, codebook = [f"checkpoint={trained}", *small], "units.codebook=fitted/centroids.npy"
+    for _ in range(2):
+        cpc("units", *words, "out=fitted", "units.clusters=9")
+    cpc("units", *words, "out=merged", codebook, "units.merge=true")
+    fitted, merged = lines("fitted"), lines("merged")
+    for name, (units, durations) in merged.items():
+        assert units.repeat(durations).tolist() == fitted[name][0].tolist() and np.diff(units).all()
+    said, frames = (np.concatenate([row[0] for row in each.values()]) for each in (merged, fitted))
+    bitrate = entropy(np.bincount(said), base=2) * len(said) / (len(frames) / 100)
+    assert json.loads(Path("merged/units.json").read_text())["bitrate"] == pytest.approx(bitrate)
+    assert "another codebook" in refused("units", *words, "out=fitted", "units.clusters=8")
+    assert "units.standardise=False" in refused(
+        "units", *words, "out=new", codebook, "units.standardise=true"
+    )
+    assert "expected finite" in refused("units", "checkpoint=mfcc", *small, "out=new", codebook)
+
+
+def test_embed_equals_the_python_call(cpc, trained):
+    files = write_corpus(speakers=1)
+    cpc("embed", f"checkpoint={trained}", "corpus=corpus", "out=out")
+    model, saved = load_model(trained), np.load("out/s0u1.npy")
+    np.testing.assert_allclose(saved, model.embed(files[1]), atol=1e-5)
+    assert saved.shape == (model.dim("voice"),) and np.linalg.norm(saved) == pytest.approx(1)
+
+
+def test_torch_hub_and_the_s3prl_interface(trained):
+    upstream = torch.hub.load(str(ROOT), "upstream", source="local", checkpoint=str(trained))
+    wavs = [torch.randn(8000), torch.randn(3300)]
+    states = upstream(wavs)["hidden_states"]
+    assert (
+        len({state.shape for state in states}) == 1 and upstream.get_downsample_rates("hidden_states") == 160
+    )
+    expected = torch.hub.load(str(ROOT), "cpc", source="local", checkpoint=str(trained)).features(wavs[1])
+    np.testing.assert_allclose(states[-1][1, :20, : expected.shape[1]].detach(), expected, atol=1e-4)

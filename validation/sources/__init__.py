@@ -1,0 +1,1 @@
+"""Feature sources: whatever turns utterances into frames."""
