@@ -29,7 +29,7 @@ def test_probe_scores_beside_baselines_and_names_its_model(cpc, trained):
         "verification_eer",
     ]
     for name, row in probes.items():
-        assert name in out and 0.8 < row["heard_in_pretraining"] <= 1
+        assert f"{100 * row['chance']:.1f}" in out and 0.8 < row["heard_in_pretraining"] <= 1
         for source in ("model", "untrained", "logmel", "mfcc"):
             assert row[source]["low"] <= row[source]["value"] <= row[source]["high"]
             assert (row[source]["value"] > row["chance"]) != (name == "verification_eer")
