@@ -8,9 +8,9 @@ from cpc_speech.data.phones import read_alignments
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
-from cpc_speech.model.infonce import Contrastive
-from cpc_speech.model.objective import Inputs, Objective, Totals, total
-from cpc_speech.model.storage import load_model
+from cpc_speech.model.objectives.base import Inputs, Objective, Totals, total
+from cpc_speech.model.objectives.infonce import Contrastive
+from cpc_speech.model.storage import load_finetuned, load_model
 from cpc_speech.model.upstream import Upstream
 from cpc_speech.tracking.comparison import compare_runs
 from cpc_speech.tracking.tracker import Tracker
@@ -19,6 +19,7 @@ from cpc_speech.training.resume import load_config
 from cpc_speech.training.train import train
 from cpc_speech.validation.abx.score import Abx
 from cpc_speech.validation.extract import write_features
+from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.probes.probe import Probes
 from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
 from cpc_speech.validation.sources.baselines import baselines

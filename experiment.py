@@ -66,7 +66,7 @@ class CheckedExperiment(Experiment):
             if command and command.tracked and not options["--unobserved"]:
                 _claim(config, stack)
             if not rank and (name == "print_config" or (command and command.resumes)):
-                config, parent = continued(_known(given), config)
+                config, parent = continued(_known(given), _known(base))
 
             typed = flatten(config.model_dump())
             updates = given | {

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from benchmarks.plain import PlainCPC
 from cpc_speech.configs.schema import Config
-from cpc_speech.model import infonce
 from cpc_speech.model.cpc import CPC
-from cpc_speech.model.infonce import Contrastive
 from cpc_speech.model.layers.predictors import LinearPredictor
-from cpc_speech.model.objective import Inputs, mean
+from cpc_speech.model.objectives import infonce
+from cpc_speech.model.objectives.base import Inputs, mean
+from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.training.hardware import Hardware
 
 

@@ -56,6 +56,17 @@ COMMANDS = {
     "train": Command(
         "train:train", "train (the default); with no corpus, on the synthetic demo", TRAINING, True
     ),
+    "finetune": Command(
+        "train:finetune",
+        "train checkpoint to transcribe or to classify, on label",
+        (*TRAINING, "checkpoint", "label", "finetune"),
+        True,
+    ),
+    "predict": Command(
+        "apply:predict",
+        "write a fine-tuned model's out/predictions.tsv",
+        (*CORPUS, "checkpoint", "network", "out"),
+    ),
     "probe": Command(
         "evaluate:probe",
         "speaker, phone and verification scores, beside baselines",

@@ -1,15 +1,21 @@
-"""`extract`, `embed`, `units` and `export`: a model's output, written to files."""
+"""`extract`, `embed`, `units`, `predict` and `export`: a model's output, written to files."""
 
 import logging
 from importlib.util import find_spec
 
 from cpc_speech.commands.shared import only, open_corpus, open_model, open_phones, open_sources, output_path
+from cpc_speech.configs.classes import import_class
 from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.data.files import write_atomically
+from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
+from cpc_speech.model.storage import load_finetuned
+from cpc_speech.tracking.records import locate
+from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
+from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.sources.base import NetworkSource
 from cpc_speech.validation.units import write_units
 
@@ -39,6 +45,21 @@ def units(config: Config) -> dict[str, float]:
         log.info("%s: %.6g", name.replace("_", " ").capitalize(), score)
     log.info("Results are in %s: units.txt, centroids.npy, units.json", out)
     return scores
+
+
+def predict(config: Config) -> dict[str, float]:
+    if not isinstance(config.checkpoint, str):
+        raise InputError("set checkpoint to one finetune run")
+    out, device = output_path(config), choose_hardware(config.device).device
+    model = load_finetuned(
+        locate(config.checkpoint, config.log_dir), device, import_class(config.network, CPC)
+    )
+    errors = write_predictions(model, open_corpus(config), out)
+    for name, (edits, count) in errors.items():
+        unit = "words" if name.endswith("words") else model.vocabulary.kind
+        log.info("Error in %s: %.1f%% (%s of %s)", unit, 100 * edits / count, f"{edits:,}", f"{count:,}")
+    log.info("Wrote %s", out / "predictions.tsv")
+    return {name: edits / count for name, (edits, count) in errors.items()}
 
 
 def export(config: Config) -> None:

@@ -17,7 +17,7 @@ from cpc_speech.tracking.tracker import Tracker
 from cpc_speech.validation.abx.score import Abx
 from cpc_speech.validation.figures import comparison_figure
 from cpc_speech.validation.probes.probe import Probes
-from cpc_speech.validation.sources.base import FeatureSource
+from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
 from cpc_speech.validation.sources.baselines import baselines
 
 log = logging.getLogger("cpc")
@@ -50,6 +50,12 @@ def _contenders(
 def probe(config: Config, parent: RunRecord | None) -> Job:
     corpus = open_corpus(config)
     sources, described = _contenders(config, corpus, config.probe.baselines)
+    first = next(iter(sources.values()))
+    if (
+        not config.layer and isinstance(first, NetworkSource) and first.layer == "phones"
+    ):  # it has no voice in it
+        voice = first.at(first.extractor.speaker_layer)
+        sources = dict([*sources.items()][:1]) | {f"{next(iter(sources))} voice": voice} | sources
     probes = Probes(corpus, open_phones(config, corpus), config.probe, config.label, config.data.cache)
     title, first = next(iter(sources.items()))
     others = {name: source for name, source in sources.items() if name != title}

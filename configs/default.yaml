@@ -1,24 +1,28 @@
-# The tuned default: docs/models.md describes it
+# CPC, then a student of its clusters. It looks at the whole utterance
 model:
-  cepstra: 16
+  frontend: centred
+  cepstra: 13
   stride: 2
-  frame_layers: 2
+  width: 128
+  frame_layers: 1
   norm: true
-  dropout: 0.2
-  voice_dim: 20
+  context: convolution
+  context_dim: 128
+  context_layers: 3
+  student_layers: 6
+  student_attention: true
 loss:
-  steps: 4
-  offset: 2
+  steps: 6
+  offset: 1
   negatives_from: window
   target_dim: 64
   temperature: 8
-  dropout: 0.35
-augment:
-  speed: 0.1
-batch_size: 32
-learning_rate: 4e-3
+data:
+  window: 32000
+batch_size: 24
+learning_rate: 2e-3
 optim:
-  schedule: cosine
-  decay_epochs: 20
-  weight_decay: 0.3
-  clip: 1
+  schedule: linear
+  warmup: 20
+  muon: 5
+  weight_decay: 0.05

@@ -22,11 +22,14 @@ from cpc_speech.configs.schema import Config
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import Settings
 
-RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.yaml"))}
+RECIPES = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.yaml"))}
 # These define the task, the order of the data, or what "best" means.
 FIXED_ON_RESUME = (
     "model.",
     "loss.",
+    "finetune.",
+    "label",
+    "optim.muon",
     "seed",
     "batch_size",
     "data.window",
@@ -106,6 +109,11 @@ def recipe(name: str) -> Flat:
     keys = [*given, *([] if name == "default" else recipe("default"))]
     values = flatten(_validate(as_meant(given)).model_dump())
     return {key: values[key] for key in keys}
+
+
+@cache
+def finetuning() -> Flat:
+    return _read_yaml(Path(__file__).with_name("_finetune.yaml"))
 
 
 def read_file(word: str) -> Flat:

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from cpc_speech.configs.data import DataSettings, Location, Sources, Text
-from cpc_speech.model.settings import SAMPLE_RATE, LossSettings, ModelSettings, Settings
+from cpc_speech.model.settings import SAMPLE_RATE, FinetuneSettings, LossSettings, ModelSettings, Settings
 
 DEFAULT_EPOCHS = 20
 MAX_STEP_HOURS = 4
@@ -34,14 +34,16 @@ def as_list(value: str | list[str] | None) -> list[str]:
 
 
 class OptimSettings(Settings):
-    schedule: Literal["cosine", "constant"] = "constant"
-    """warm-up, and a cosine decay to zero at the run's limit; or learning_rate throughout"""
+    schedule: Literal["linear", "cosine", "constant"] = "constant"
+    """warm-up and a linear decay in each phase; warm-up and one cosine decay; or learning_rate throughout"""
+    muon: NonNegativeFloat = 0
+    """train hidden matrices with Muon, at this multiple of learning_rate; 0 leaves them to AdamW"""
     warmup: NonNegativeInt = 100
-    """steps of the cosine schedule's warm-up, at most half the run"""
+    """steps of warm-up; for cosine, at most half the run"""
     decay_epochs: PositiveFloat | None = None
     """the cosine decay takes at most the last this many epochs (or 1,000 steps); None is the whole run"""
     weight_decay: NonNegativeFloat = 0
-    """AdamW's weight decay, on matrices only"""
+    """decoupled weight decay, on matrices only"""
     clip: PositiveFloat | None = None
     """the largest gradient norm; None turns clipping off"""
     accumulate: PositiveInt = 1
@@ -83,7 +85,7 @@ class AugmentSettings(Settings):
 
 class ValidationSettings(Settings):
     windows: int = Field(128, ge=1, le=100_000)
-    """held-out windows that are scored; the speaker classifier is fitted on twice as many"""
+    """held-out windows that are scored; speakers are enrolled with twice as many"""
     speakers: int = Field(40, ge=2)
     """the most speakers that the classifier tells apart"""
     figures: bool = True
@@ -167,7 +169,7 @@ class CommonSettings(Settings):
     seed: int | None = Field(None, ge=0, lt=2**32)
     """the source of all randomness; None draws one for training, and is 0 elsewhere"""
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """auto is a GPU if there is one"""
+    """auto is a CUDA GPU if there is one; mps has never been run"""
     comet: bool = False
     """mirror the run to Comet, which its own COMET_* variables configure"""
     network: ClassName | None = None
@@ -193,7 +195,7 @@ class Intervals(Settings):
     log_every: PositiveInt | None = None
     """steps between logged metrics; None is 20 on a CPU and 200 on a GPU"""
     validate_every: PositiveInt | None = None
-    """steps between validations; None is 2,000 on a CPU and 20,000 on a GPU"""
+    """steps between validations; None is 2,000 on a CPU and 5,000 on a GPU"""
     checkpoint_every: PositiveInt | None = None
     """steps between checkpoints, besides those at each epoch's end"""
     checkpoint_minutes: PositiveFloat | None = 10.0
@@ -202,7 +204,7 @@ class Intervals(Settings):
     """how many of the newest checkpoints are kept; None keeps all"""
 
     def filled_in(self, on_gpu: bool) -> Self:
-        log_every, validate_every = (200, 20_000) if on_gpu else (20, 2000)
+        log_every, validate_every = (200, 5000) if on_gpu else (20, 2000)
         chosen = {
             "log_every": self.log_every or log_every,
             "validate_every": self.validate_every or validate_every,
@@ -230,7 +232,7 @@ class TrainingSettings(Limits, Intervals):
     job: Text | None = None
     """a name: continues the newest unfinished run of that name, if there is one"""
     init_from: Text | None = None
-    """a run id, run folder or model file whose weights a new run starts from"""
+    """pretrained, or a run id, run folder or model file, whose weights a new run starts from"""
     objective: ClassName | None = None
     """your own subclass of Objective, as FILE.py:Class or module:Class"""
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -269,6 +271,8 @@ class UsageSettings(Settings):
 
 
 class Config(UsageSettings, TrainingSettings, CommonSettings):
+    finetune: FinetuneSettings = Field(default_factory=FinetuneSettings)
+    """the finetune command"""
     units: UnitsSettings = Field(default_factory=UnitsSettings)
     """the units command"""
     download: DownloadSettings = Field(default_factory=DownloadSettings)
@@ -278,8 +282,17 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
     port: int = Field(6006, ge=0, le=65535)
     """the dashboard's port on 127.0.0.1; 0 picks a free one"""
 
+    @property
+    def start(self) -> str | None:
+        """The model whose weights training starts from."""
+        return self.init_from or (
+            self.checkpoint if self.label and isinstance(self.checkpoint, str) else None
+        )
+
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
+        if self.label and (self.optim.cuda_graphs or self.batch_size == "auto"):
+            raise ValueError("fine-tuning takes neither optim.cuda_graphs nor batch_size=auto")
         hop = self.model.hop
         needed = (self.loss.skipped(self.model) + self.loss.steps + 1) * hop
         if self.data.window % hop or self.data.window < needed:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Dataset
 
 from cpc_speech.configs.data import DataSettings
@@ -14,6 +15,7 @@ from cpc_speech.data.decoded import Access, decode_missing
 from cpc_speech.data.plan import Windows
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
+from cpc_speech.model.objectives.supervised import PADDING, Vocabulary
 
 
 class Batch(NamedTuple):
@@ -21,10 +23,14 @@ class Batch(NamedTuple):
     lengths: torch.Tensor  # 0 for a window whose file turned out to be bad
     speakers: torch.Tensor
     problems: dict[str, str]
+    labels: torch.Tensor | None = None
 
 
 class WindowReader(Dataset[Batch]):
-    def __init__(self, table: Table, settings: DataSettings | None = None) -> None:
+    def __init__(
+        self, table: Table, settings: DataSettings | None = None, vocabulary: Vocabulary | None = None
+    ) -> None:
+        self.vocabulary, self.texts = vocabulary, table.labels(vocabulary.label) if vocabulary else table.id
         self.table, self.length = replace(table, sheet={}), table.length
         # Compressed files have been decoded by the scan. `decode_once=true` adds the others.
         self.cache = settings.cache if settings and settings.decode_once else None
@@ -52,8 +58,16 @@ class WindowReader(Dataset[Batch]):
             except AudioError as error:
                 problems[self.table.file[row]] = error.reason
                 lengths[at] = 0
+        labels = None
+        if self.vocabulary:
+            rows = [torch.tensor(self.vocabulary.encode(text)) for text in self.texts[windows.rows]]
+            labels = pad_sequence(rows, batch_first=True, padding_value=PADDING)
         return Batch(
-            torch.from_numpy(audio), torch.from_numpy(lengths), torch.tensor(windows.speakers), problems
+            torch.from_numpy(audio),
+            torch.from_numpy(lengths),
+            torch.tensor(windows.speakers),
+            problems,
+            labels,
         )
 
 

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
@@ -27,7 +27,7 @@ def cores() -> int:
 
 def _in_order(
     pool: Executor, work: Callable[[Task], Result], tasks: Iterable[Task], ahead: int
-) -> Iterator[Result]:
+) -> Generator[Result, None, None]:
     pending: deque[Future[Result]] = deque()
     try:
         for task in tasks:
@@ -40,7 +40,9 @@ def _in_order(
         pool.shutdown(cancel_futures=True)
 
 
-def read_ahead(read: Callable[[Task], Result], tasks: Iterable[Task], threads: int) -> Iterator[Result]:
+def read_ahead(
+    read: Callable[[Task], Result], tasks: Iterable[Task], threads: int
+) -> Generator[Result, None, None]:
     """Like `map`, in threads."""
     return _in_order(ThreadPoolExecutor(threads), read, tasks, 2 * threads)
 

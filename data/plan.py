@@ -1,5 +1,6 @@
 """Which windows make up each batch: a pure function of the seed and the batch's number."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,8 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from cpc_speech.data.table import Table, number_texts
-
-BUCKETS = 4
 
 
 class Windows(NamedTuple):
@@ -28,10 +27,12 @@ class WindowShape:
     hop: int  # every padded length is a multiple of this
     shortest: int  # the least that gives one prediction
     horizon: int  # padding that lets a clip's last frames be predicted from every distance
+    buckets: int = 4
+    slack: float = 0  # padding, as a share, into which a whole utterance can be slowed down
 
     def padded(self, lengths: np.ndarray) -> np.ndarray:
         """The length bucket of each utterance."""
-        size = -(-self.samples // (BUCKETS * self.hop)) * self.hop
+        size = -(-self.samples // (self.buckets * self.hop)) * self.hop
         return np.minimum(-(-(lengths + self.horizon) // size) * size, self.samples)
 
     def windows_per_bucket(self, lengths: np.ndarray) -> dict[int, int]:
@@ -52,6 +53,7 @@ class BatchPlan:
         self, table: Table, shape: WindowShape, batch_sizes: Mapping[int, int], together: int, seed: int
     ) -> None:
         self.lengths, self.window = table.length, shape.samples
+        self.hop, self.slack = shape.hop, shape.slack
         self.batch_sizes, self.together, self.seed = batch_sizes, together, seed
         # Without a label, only an utterance's own audio is known to be of its speaker.
         self.speakers = np.where(table.speaker == "", -1 - np.arange(len(table)), number_texts(table.speaker))
@@ -66,7 +68,9 @@ class BatchPlan:
             self._lay_out(epoch)
         size, first = map(int, self._batches[index])
         rows, offsets = (column[first : first + self.batch_sizes[size]] for column in self._windows[size])
-        return Windows(rows, offsets, self.speakers[rows], size)
+        return Windows(
+            rows, offsets, self.speakers[rows], math.ceil(size / self.hop / (1 - self.slack)) * self.hop
+        )
 
     def _lay_out(self, epoch: int) -> None:
         random = np.random.default_rng([self.seed, epoch])

@@ -1,15 +1,17 @@
 """A fixed handful of windows, held in memory for validation and calibration."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cpc_speech.data.loader import WindowReader
+from cpc_speech.data.loader import Batch, WindowReader
 from cpc_speech.data.plan import BatchPlan, WindowShape
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import FRAME
 
 BATCH = 8
 FRAMES_PER_WINDOW = 16
@@ -31,12 +33,12 @@ class Sample:
             for row, length in zip(audio, lengths, strict=True)
         ]
 
-    def frames(self, outputs: list[Tensor]) -> np.ndarray:
+    def frames(self, features: Callable[[Tensor], Tensor]) -> np.ndarray:
         """Evenly spaced frames of each window, none of them padding: `[windows, frames, dim]`."""
         picked = []
-        for (audio, lengths, _), output in zip(self.batches, outputs, strict=True):
-            steps = lengths[:, None] // (audio.shape[1] // output.shape[1])
-            times = (2 * torch.arange(FRAMES_PER_WINDOW) + 1) * steps // (2 * FRAMES_PER_WINDOW)
+        for audio, lengths, _ in self.batches:
+            output, frames = features(audio), lengths[:, None] // FRAME
+            times = (2 * torch.arange(FRAMES_PER_WINDOW) + 1) * frames // (2 * FRAMES_PER_WINDOW)
             picked.append(output.cpu()[torch.arange(len(audio))[:, None], times].float())
         return torch.cat(picked).numpy()
 
@@ -65,3 +67,11 @@ def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speak
         audio, lengths, numbers = (torch.cat([batch[column] for batch, _ in alike]) for column in range(3))  # type: ignore[misc]
         batches += zip(audio.split(BATCH), lengths.split(BATCH), numbers.split(BATCH), strict=True)
     return Sample(batches, np.array(speakers), problems)
+
+
+def draw_batches(reader: WindowReader, shape: WindowShape, count: int, size: int = 32) -> Iterator[Batch]:
+    """About `count` windows, or one epoch if that is less, always the same ones."""
+    plan = BatchPlan(
+        reader.table, shape, dict.fromkeys(shape.windows_per_bucket(reader.length), size), 1, seed=0
+    )
+    return (reader[plan[number]] for number in range(min(-(-count // size), plan.batches_per_epoch)))

@@ -9,20 +9,22 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .cpc import CPC
-from .layers.frontend import LogMel
-from .settings import FRAME, MEL_WINDOW, SAMPLE_RATE, Layer, ModelSettings
+from .layers.spectrum import Power
+from .settings import FRAME, MEL_REACH, MEL_WINDOW, SAMPLE_RATE, Layer
 
 
-class RealLogMel(LogMel):
+class RealPower(nn.Module):
     """ONNX has no complex numbers, so the Fourier transform becomes a convolution."""
 
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__(settings)
-        basis = torch.fft.rfft(torch.diag(self.mel.spectrogram.window.double()))
+    def __init__(self) -> None:
+        super().__init__()
+        basis = torch.fft.rfft(torch.diag(Power().window.double()))
         self.basis = torch.cat([basis.real, basis.imag], 1).T[:, None].float()
 
-    def power(self, audio: Tensor) -> Tensor:
-        squares = F.conv1d(audio[:, None], self.basis, stride=FRAME).square().transpose(1, 2)
+    def forward(self, audio: Tensor) -> Tensor:
+        squares = (
+            F.conv1d(audio[:, None], self.basis, stride=FRAME, padding=MEL_REACH).square().transpose(1, 2)
+        )
         bins = MEL_WINDOW // 2 + 1
         return squares[..., :bins] + squares[..., bins:]
 
@@ -36,12 +38,11 @@ class _OneLayer(nn.Module):
         return self.model(audio, self.layer)
 
 
-def to_onnx(model: CPC, layer: Layer) -> bytes:
+def to_onnx(model: CPC, layer: Layer = None) -> bytes:
     model = copy.deepcopy(model).cpu()
-    if isinstance(model.frontend, LogMel):
-        frontend = RealLogMel(model.settings)
-        frontend.load_state_dict(model.frontend.state_dict())
-        model.frontend = frontend
+    layer = model.layer_named(layer)
+    for module in [each for each in model.modules() if isinstance(getattr(each, "power", None), Power)]:
+        module.power = RealPower()
     graph = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         # The tracing exporter keeps recurrent layers whole, and so their length free.

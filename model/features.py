@@ -30,15 +30,19 @@ class Extractor(nn.Module):
     reach: tuple[int, int]  # samples before and after its own that a position depends on
 
     layers: tuple[str, ...] = ("context", "encoder")
+    streams = True  # False if a frame depends on the whole utterance
 
     def layer_named(self, layer: Layer) -> str:
         if layer is not None and layer not in self.layers:
             raise InputError(f"layer must be one of {', '.join(self.layers)}, not {layer!r}")
         return layer or self.layers[0]
 
+    def is_trained(self, layer: str) -> bool:
+        return True
+
     @property
     def speaker_layer(self) -> str:
-        return "voice" if "voice" in self.layers else self.layers[0]
+        return "voice" if "voice" in self.layers and self.is_trained("voice") else self.layer_named(None)
 
     def encode(self, audio: Tensor) -> list[Tensor]:
         """`[batch, positions * hop]` to one `[batch, positions, width]` per branch."""
@@ -94,7 +98,21 @@ class Extractor(nn.Module):
             if samples.ndim == 2 and 0 < len(samples) < samples.shape[1]:  # channels first
                 samples = samples.T
             samples = to_model_rate(samples, sample_rate)
-        return BatchStream(self, layer).push(samples[None], last=True)[0]
+        if self.streams:
+            return BatchStream(self, layer).push(samples[None], last=True)[0]
+        blocks = list(self.pieces(lambda start, end: samples[start:end], len(samples), layer))
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    def pieces(
+        self, read: Callable[[int, int], np.ndarray], samples: int, layer: Layer
+    ) -> Iterator[np.ndarray]:
+        """The features of a model that does not stream. A long recording counts as several."""
+
+        def work(piece: np.ndarray) -> np.ndarray:
+            with evaluating(self):
+                return _checked(self(torch.tensor(piece, device=self.device)[None], layer)[0])
+
+        return in_pieces(work, read, samples, self.hop, FRAME)
 
     def embed(
         self, audio: str | PathLike[str] | np.ndarray | Tensor, sample_rate: int = SAMPLE_RATE
@@ -104,6 +122,10 @@ class Extractor(nn.Module):
 
     def stream(self, sample_rate: int = SAMPLE_RATE, layer: Layer = None) -> "Stream":
         """Start a new recording that arrives in chunks."""
+        if not self.streams:
+            raise InputError(
+                "this model looks at the whole utterance, so it cannot stream. Train one that can `with streaming`"
+            )
         return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
 
 
@@ -198,10 +220,13 @@ class BatchStream:
         with evaluating(self.extractor):
             audio = F.pad(audio, (0, needed - audio.shape[1]))
             frames, self.state = self.extractor.frames(audio, positions, self.layer, self.state)
-        result = frames.contiguous().cpu().numpy()
-        if not np.isfinite(result).all():
-            raise InputError("the model gives features that are not finite: its weights are damaged")
-        return result
+        return _checked(frames)
+
+
+def _checked(frames: Tensor) -> np.ndarray:
+    if not frames.sum().isfinite():
+        raise InputError("the model gives features that are not finite: its weights are damaged")
+    return frames.contiguous().cpu().numpy()
 
 
 class Stream:

@@ -5,7 +5,16 @@ A position is one output of the encoder, `model.stride` frames long.
 
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 SAMPLE_RATE = 16_000
 FRAME = 160  # samples per frame of features
@@ -18,7 +27,7 @@ HEADS = 8
 PRETRAINED = "pretrained"
 
 Layer = str | None  # one of a model's `layers`; None is the first, its best for phones
-Context = Literal["lstm", "gru", "transformer", "average"]
+Context = Literal["lstm", "gru", "transformer", "convolution", "average"]
 
 
 class Settings(BaseModel):
@@ -30,10 +39,10 @@ class Settings(BaseModel):
 
 
 class ModelSettings(Settings):
-    frontend: Literal["logmel", "waveform"] = "logmel"
-    """80 log-mels, or the CPC paper's five convolutions over the waveform"""
+    frontend: Literal["logmel", "centred", "waveform"] = "logmel"
+    """80 log-mels; cepstra less their utterance's mean; or the CPC paper's convolutions over the waveform"""
     cepstra: int = Field(0, ge=0, le=MELS)
-    """cepstral coefficients of the log-mels that the main branch takes; 0 gives it the log-mels"""
+    """cepstral coefficients that the main branch takes; 0 gives it the whole spectrum"""
     stride: int = Field(1, ge=1, le=8)
     """frames of 10 ms per position inside the network; features always come at 100 a second"""
     width: int = Field(256, ge=1, le=8192)
@@ -60,12 +69,40 @@ class ModelSettings(Settings):
     """the voice branch's scale in the features; small, so that distances between frames follow the phones"""
     mel_floor: PositiveFloat = 1e-6
     """added to the mel energies before their logarithm"""
+    student_layers: int = Field(0, ge=0, le=64)
+    """depth of a student that learns clusters after CPC and gives the layer phones; 0 is CPC alone"""
+    student_width: int = Field(192, ge=1, le=8192)
+    """its channels"""
+    student_attention: bool = False
+    """give it one layer of attention"""
+    student_cepstra: int = Field(20, ge=1, le=40)
+    """the cepstra that it takes"""
+    clusters: int = Field(256, ge=2, le=8192)
+    """the clusters that it predicts"""
+    posterior_temperature: PositiveFloat = 2.0
+    """softens its posteriors in the layer phones"""
+    hidden_gain: NonNegativeFloat = 0.5
+    """the length of its hidden state in that layer, where the posteriors have length 1"""
+    detail_gain: NonNegativeFloat = 0.35
+    """the length of the cepstra there"""
+    detail_cepstra: int = Field(13, ge=1, le=40)
+    """their number"""
+    voice_components: int = Field(128, ge=1, le=2048)
+    """Gaussians in the mixture behind a student's layer voice"""
+    embedding_dim: int = Field(200, ge=1, le=2048)
+    """the width of that layer, and so of embed's vectors"""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:
         if self.context == "transformer" and self.context_dim % HEADS:
             raise ValueError(f"context_dim must be a multiple of {HEADS} for a transformer")
+        if self.detail_cepstra > self.student_cepstra:
+            raise ValueError("detail_cepstra cannot exceed student_cepstra")
         return self
+
+    @property
+    def streams(self) -> bool:
+        return self.frontend != "centred" and not self.student_layers
 
     @property
     def uses_cepstra(self) -> bool:
@@ -131,6 +168,20 @@ class LossSettings(Settings):
     """a transformer predictor's learned relative positions, as in CPC_audio; 0 is PyTorch's layer"""
     dropout: float = Field(0, ge=0, lt=1)
     """dropout on a linear predictor's input, or within a transformer predictor"""
+    cpc_share: float = Field(0.2, gt=0, lt=1)
+    """with a student: the share of the run that CPC takes first"""
+    rounds: int = Field(4, ge=1, le=64)
+    """the student's rounds, each with new clusters"""
+    softness: float = Field(0.05, ge=0.02)
+    """the temperature of its targets, which are cosines to the clusters"""
+    mask: float = Field(0.4, ge=0, lt=1)
+    """the share of its input that is hidden in short spans"""
+    unmasked_weight: float = Field(0.3, gt=0)
+    """how much the other positions count in its loss"""
+    warp: float = Field(0.25, ge=0, le=0.5)
+    """its input's frequencies are scaled by up to e to this power"""
+    colour: float = Field(0.5, ge=0, le=3)
+    """the strength of the random equalisation of its input"""
 
     def skipped(self, model: ModelSettings) -> int:
         return -(-sum(model.reach) // model.hop) if self.offset == "auto" else self.offset
@@ -151,3 +202,20 @@ class LossSettings(Settings):
             dropout=0,
         )
         return {"main": main, "voice": voice}
+
+
+class FinetuneSettings(Settings):
+    targets: Literal["characters", "tokens", "classes"] | None = None
+    """tokens are parted by spaces, as phones are; None is characters for label=text, and otherwise classes"""
+    frozen: bool = False
+    """train only the added layers"""
+    model_rate: float = Field(0.3, gt=0, le=1)
+    """the pretrained layers' learning rate, as a share of the added ones'"""
+    layers: int = Field(4, ge=0, le=64)
+    """residual convolutions added on top; 0 leaves a linear head"""
+    width: int = Field(192, ge=1, le=8192)
+    """their channels"""
+    dropout: float = Field(0.1, ge=0, lt=1)
+    """dropout before each of them"""
+    mask: float = Field(0.1, ge=0, lt=1)
+    """the share of their input that is hidden in short spans"""

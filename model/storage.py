@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors
@@ -14,11 +15,13 @@ import torch
 
 from .cpc import CPC
 from .errors import InputError
-from .objective import Objective
-from .settings import PRETRAINED, LossSettings, ModelSettings
+from .objectives.base import Objective
+from .objectives.supervised import Supervised, Vocabulary
+from .settings import PRETRAINED, FinetuneSettings, LossSettings, ModelSettings, Settings
 
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 2
+PRETRAINED_FILE = Path(__file__).with_name("pretrained.safetensors")
 MAX_WEIGHTS = 500_000_000
 
 log = logging.getLogger("cpc")
@@ -60,6 +63,7 @@ class ModelFile:
     seen: np.ndarray  # keys of the utterances that it was trained on
     loss: LossSettings
     loss_weights: dict[str, torch.Tensor]  # the objective's own, such as the predictors
+    metadata: dict[str, str]
 
     @property
     def digest(self) -> str:
@@ -72,7 +76,8 @@ def digest(model: CPC) -> str:
 
 
 def serialise_model(objective: Objective, step: int, seen: np.ndarray) -> bytes:
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in objective.state_dict().items()}
+    kept = {name: x for name, x in objective.state_dict().items() if not name.startswith("teacher.")}
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in kept.items()}
     tensors["seen"] = torch.tensor(seen)
     metadata = {
         "network": type(objective.model).__name__,
@@ -83,13 +88,12 @@ def serialise_model(objective: Objective, step: int, seen: np.ndarray) -> bytes:
         "loss": objective.settings.model_dump_json(),
         "step": str(step),
     }
-    return safetensors.torch.save(tensors, metadata)
+    return safetensors.torch.save(tensors, metadata | objective.describe())
 
 
-def load_weights(model: CPC, content: bytes) -> None:
+def load_weights(objective: Objective, content: bytes) -> None:
     """From what `serialise_model` gave."""
-    tensors = safetensors.torch.load(content)
-    model.load_state_dict({name: tensors[f"model.{name}"] for name in model.state_dict()})
+    objective.load_state_dict(safetensors.torch.load(content), strict=False)
 
 
 def _read_run(folder: Path, network: type[CPC] | None) -> ModelFile:
@@ -118,7 +122,7 @@ def _build(tensors: dict[str, torch.Tensor], metadata: dict[str, str], network: 
 
 def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None) -> ModelFile:
     """Read a model file, or the best model of a run folder."""
-    path = Path(__file__).with_name("pretrained.safetensors") if str(path) == PRETRAINED else Path(path)
+    path = PRETRAINED_FILE if str(path) == PRETRAINED else Path(path)
     if path.is_dir():
         return _read_run(path, network)
     if not path.is_file():
@@ -140,7 +144,7 @@ def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None)
             raise InputError(f"{path} holds a network of the class {name}: set network to that class")
         model, seen = _build(tensors, metadata, network or CPC), tensors.pop("seen").numpy()
         loss = LossSettings.model_validate_json(metadata["loss"])
-        return ModelFile(path, model, int(metadata["step"]), seen, loss, tensors)
+        return ModelFile(path, model, int(metadata["step"]), seen, loss, tensors, metadata)
     except InputError:
         raise
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -148,8 +152,38 @@ def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None)
         raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
 
 
+def read_settings(path: Path) -> dict[str, dict[str, Any]]:
+    """The sections `model` and `loss` of a model file, or of a run's. Nothing if the file is not whole."""
+    path = (
+        PRETRAINED_FILE if str(path) == PRETRAINED else path / "last.safetensors" if path.is_dir() else path
+    )
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+        kinds: dict[str, type[Settings]] = {"model": ModelSettings, "loss": LossSettings}
+        return {name: kind.model_validate_json(metadata[name]).model_dump() for name, kind in kinds.items()}
+    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
+        return {}  # reading its weights says why
+
+
 def load_model(
     path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
 ) -> CPC:
     """The network in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
     return read_model_file(path, network).model.to(device)
+
+
+def load_finetuned(
+    path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
+) -> Supervised:
+    """The model of a `finetune` run, ready for `predict`."""
+    file = read_model_file(path, network)
+    if "vocabulary" not in file.metadata:
+        raise InputError(f"{file.path} has not been fine-tuned: predict needs the result of finetune")
+    task = FinetuneSettings.model_validate_json(file.metadata["finetune"])
+    with torch.random.fork_rng(devices=[]):
+        model = Supervised(
+            file.model, file.loss, task, Vocabulary.model_validate_json(file.metadata["vocabulary"])
+        )
+    model.load_state_dict(file.loss_weights, strict=False)
+    return model.eval().to(device)

@@ -18,7 +18,7 @@ from cpc_speech.configs.data import DataSettings
 from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.corpus import load_corpus
 from cpc_speech.model.cpc import CPC
-from cpc_speech.model.infonce import Contrastive
+from cpc_speech.model.objectives.infonce import Contrastive
 
 ROOT = Path(__file__).resolve().parents[1]
 SPEECH = ROOT.parent / "shared" / "speech"

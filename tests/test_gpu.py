@@ -9,7 +9,7 @@ from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
 from cpc_speech.model import load_model
 from cpc_speech.model.cpc import CPC
-from cpc_speech.model.infonce import Contrastive
+from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.stepper import Stepper
 from tests.helpers import VARIANTS, config_of, curve, read, weights, write_audio
@@ -32,7 +32,7 @@ def little_memory():
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("words", [*VARIANTS.values(), AUGMENTED], ids=[*VARIANTS, "augmented"])
 def test_graphs_replay_the_eager_step_and_neither_waits(words, precision):
-    config, hardware, results = config_of(*words), choose_hardware("cuda", precision), []
+    config, hardware, results = config_of(*words), choose_hardware("cuda", precision, graphs=True), []
     audio = torch.randn(8, 4, 5120).pin_memory()
     lengths = torch.tensor([5120, 5120, 4000, 5120]).pin_memory()
     for graphs in (False, True):
@@ -68,7 +68,7 @@ def test_training_learns_and_resumes_on_either_device(train, cpc):
 
 
 def test_a_bad_step_is_skipped_inside_a_graph():
-    config, hardware = config_of(), choose_hardware("cuda", "bf16")
+    config, hardware = config_of(), choose_hardware("cuda", "bf16", graphs=True)
     stepper = Stepper(
         Contrastive(CPC(config.model), config.loss).cuda(),
         Augmenter(config.augment),

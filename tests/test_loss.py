@@ -5,11 +5,11 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from cpc_speech.model.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
 from cpc_speech.model.layers import convolution
 from cpc_speech.model.layers.dropout import DroppedReluProduct, dropout
 from cpc_speech.model.layers.predictors import _causal_attention
-from cpc_speech.model.objective import Inputs, as_metrics
+from cpc_speech.model.objectives.base import Inputs, as_metrics
+from cpc_speech.model.objectives.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
 from cpc_speech.model.settings import LossSettings
 from cpc_speech.training.hardware import Hardware
 from tests.helpers import VARIANTS, config_of, objective_of

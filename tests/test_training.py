@@ -10,7 +10,7 @@ import torch
 from cpc_speech.configs.schema import OptimSettings, ValidationSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.infonce import Contrastive
+from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.storage import read_model_file
 from cpc_speech.training import hardware
 from cpc_speech.training.hardware import Hardware

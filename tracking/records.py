@@ -163,7 +163,7 @@ def find_parent(resume: str | None, job: str | None, log_dir: str) -> RunRecord 
     """The run that this launch continues, if any. A requeued job prefers its own latest run."""
     for record in reversed(list_runs(Path(log_dir)) if job else []):
         with skipping(record):
-            if record.config.get("job") == job and record.run.command == "train":
+            if record.config.get("job") == job and record.run.command in ("train", "finetune"):
                 if record.run.status != "COMPLETED":
                     return record
                 break

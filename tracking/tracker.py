@@ -9,7 +9,7 @@ import numpy as np
 
 log = logging.getLogger("cpc")
 
-HEADLINES = ("loss.valid", "accuracy.valid", "speaker.accuracy")
+HEADLINES = ("loss.valid", "accuracy.valid", "speaker.accuracy", "error.valid")
 STEP_LOSS = "loss.train_step"  # the one metric that comes at every step
 
 

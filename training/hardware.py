@@ -1,5 +1,9 @@
 """The device, and the precision that suits it."""
 
+import os
+import shutil
+import subprocess
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,10 +39,30 @@ class Hardware:
         return f"{self.device}{threads}, {self.precision}"
 
 
-def choose_hardware(device: str, precision: str = "fp32", local_rank: int = 0) -> Hardware:
+def has_unusable_gpu() -> bool:
+    """Asked when PyTorch finds none. One that was hidden on purpose does not count."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0") in ("", "-1", "NoDevFiles") or not shutil.which(
+        "nvidia-smi"
+    ):
+        return False
+    with suppress(OSError, subprocess.TimeoutExpired):
+        return subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=20).stdout.startswith(
+            b"GPU "
+        )
+    return False
+
+
+def choose_hardware(
+    device: str, precision: str = "fp32", local_rank: int = 0, graphs: bool = False
+) -> Hardware:
     available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if device == "auto":
-        device = next(name for name, there in available.items() if there)
+        if not available["cuda"] and has_unusable_gpu():
+            raise InputError(
+                f"this machine has an NVIDIA GPU that PyTorch {torch.__version__} cannot use. Install "
+                "a build that suits its driver, or set device=cpu"
+            )
+        device = "cuda" if available["cuda"] else "cpu"
     if not available[device]:
         raise InputError(f"device={device} is not available to PyTorch on this machine")
     if device != "cuda":
@@ -48,6 +72,7 @@ def choose_hardware(device: str, precision: str = "fp32", local_rank: int = 0) -
     if local_rank >= torch.cuda.device_count():
         raise InputError(f"there are more processes on this node than GPUs ({torch.cuda.device_count()})")
     torch.cuda.set_device(local_rank)
-    torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot be captured on the default one
+    if graphs:
+        torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot be captured on the default one
     fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return Hardware(torch.device("cuda", local_rank), fastest if precision == "auto" else precision)

@@ -12,13 +12,19 @@ class Place(NamedTuple):
     size: int = 1
     rank: int = 0
     local_rank: int = 0
+    local_size: int = 1  # the processes on this node
 
 
 def own_place() -> Place:
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         return Place()
-    return Place(size, int(os.environ.get("RANK", 0)), int(os.environ.get("LOCAL_RANK", 0)))
+    return Place(
+        size,
+        int(os.environ.get("RANK", 0)),
+        int(os.environ.get("LOCAL_RANK", 0)),
+        int(os.environ.get("LOCAL_WORLD_SIZE", size)),
+    )
 
 
 def keep_freed_memory() -> None:

@@ -9,7 +9,7 @@ from cpc_speech.configs.schema import OptimSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objective import Objective
+from cpc_speech.model.objectives.base import Objective
 from cpc_speech.training.hardware import Hardware
 from cpc_speech.training.ranks import Ranks
 from cpc_speech.training.stepper import Stepper, is_out_of_memory
@@ -46,7 +46,7 @@ def _find_batch_size(
     def fits(size: int) -> bool:
         torch.cuda.empty_cache()
         try:
-            stepper.backward(*batch(size)[:3], torch.ones((), device=hardware.device))
+            stepper.backward(torch.ones((), device=hardware.device), *batch(size)[:3])
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

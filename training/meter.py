@@ -7,7 +7,7 @@ import torch
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.loader import Batch
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objective import add_up, as_metrics, mean
+from cpc_speech.model.objectives.base import add_up, as_metrics, mean
 from cpc_speech.training.ranks import Ranks
 from cpc_speech.training.state import TrainingState
 from cpc_speech.training.stepper import Outcome

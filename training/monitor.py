@@ -22,7 +22,7 @@ from cpc_speech.training.state import Best, TrainingState
 from cpc_speech.training.stepper import Stepper
 from cpc_speech.validation.figures import clip_figure, tsne_figure
 from cpc_speech.validation.health import diagnose
-from cpc_speech.validation.held_out import Validator
+from cpc_speech.validation.held_out import LabelValidator, Validator
 
 log = logging.getLogger("cpc")
 
@@ -31,7 +31,7 @@ log = logging.getLogger("cpc")
 class Monitor:
     state: TrainingState
     stepper: Stepper
-    validator: Validator
+    validator: Validator | LabelValidator
     tracker: Tracker
     folder: Path | None  # None saves nothing
     keep: int | None
@@ -92,13 +92,13 @@ class Monitor:
             log.warning(problem)
         if settings.best not in report.metrics:
             raise InputError(f"validation.best={settings.best} is not among {', '.join(report.metrics)}")
-        if step and settings.prefers(
-            value := report.metrics[settings.best], state.best.value if state.best else None
-        ):
+        # Losses of different phases do not compare, and a later phase builds on the one before.
+        rival = state.best.value if state.best and state.best.phase == state.progress.phase else None
+        if step and settings.prefers(value := report.metrics[settings.best], rival):
             model = torch.frombuffer(bytearray(self._model_file()), dtype=torch.uint8)
-            self._keep(Best(value, step, report.metrics, model))
+            self._keep(Best(value, step, report.metrics, model, state.progress.phase))
 
-        if settings.figures and np.isfinite(report.embeddings).all():
+        if settings.figures and len(report.embeddings) and np.isfinite(report.embeddings).all():
             self.tracker.embeddings(step, report.embeddings, report.speakers)
             self.tracker.figure(step, "TSNE", tsne_figure(report.embeddings, report.speakers, f"step {step}"))
             for number, clip in enumerate(self.validator.clips(objective)):

@@ -14,7 +14,7 @@ from cpc_speech.model.errors import InputError
 from cpc_speech.training.launch import own_place
 
 Shared = TypeVar("Shared")
-PATIENCE = timedelta(hours=6)  # the others wait while one rank scans or decodes a corpus
+PATIENCE = timedelta(hours=6)  # the others wait while one rank decodes a corpus or validates
 
 
 @contextmanager
@@ -31,12 +31,17 @@ class _TouchEveryWeight(nn.Module):
         self.module = module
 
     def forward(self) -> Tensor:
-        return 0 * torch.stack([weight.view(-1)[0] for weight in self.module.parameters()]).sum()
+        return (
+            0
+            * torch.stack(
+                [weight.view(-1)[0] for weight in self.module.parameters() if weight.requires_grad]
+            ).sum()
+        )
 
 
 class Ranks:
     def __init__(self) -> None:
-        self.size, self.rank, self.local_rank = own_place()
+        self.size, self.rank, self.local_rank, _ = own_place()
         self.owns_world = self.size > 1 and not dist.is_initialized()
         if self.owns_world:
             dist.init_process_group("gloo", timeout=PATIENCE)
@@ -58,7 +63,11 @@ class Ranks:
 
     def share(self, value: Shared) -> Shared:
         """Rank 0's value."""
-        return self.gather(value if self.rank == 0 else None)[0]  # type: ignore[return-value]
+        box = [value]
+        if self.size > 1:
+            with _together():
+                dist.broadcast_object_list(box, 0, self.group)
+        return box[0]
 
     def agree(self, *numbers: float) -> list[float]:
         """The largest of each number over the ranks."""
@@ -86,13 +95,20 @@ class Ranks:
         """
         if self.size == 1:
             return lambda: None
-        group = dist.new_group(backend="nccl") if next(module.parameters()).is_cuda else self.group
+        group = (
+            dist.new_group(backend="nccl", timeout=PATIENCE)
+            if next(module.parameters()).is_cuda
+            else self.group
+        )
         wrapper = DistributedDataParallel(
             _TouchEveryWeight(module), process_group=group, broadcast_buffers=False
         )
 
         def average() -> None:
+            unused = [weight for weight in module.parameters() if weight.grad is None]
             with _together():
                 wrapper().backward()
+            for weight in unused:  # or the optimiser would decay them
+                weight.grad = None
 
         return average

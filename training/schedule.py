@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from cpc_speech.configs.schema import DEFAULT_EPOCHS, Limits, OptimSettings
 
 SHORTEST_DECAY = 1000  # steps
+LINEAR_DECAY = 0.6  # the last share of a phase
 
 
 @dataclass
@@ -15,6 +16,8 @@ class Progress:
     seconds: float = 0.0  # on rank 0's clock
     skipped: int = 0
     streak: int = 0  # skipped steps in a row
+    phase: int = 0
+    phase_began: int = 0  # at this step
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,9 @@ class Budget:
     def epoch(self, progress: Progress) -> int:
         """How many epochs are complete."""
         return progress.batches // self.batches_per_epoch
+
+    def share_done(self, progress: Progress) -> float:
+        return progress.step / (progress.step + self.steps_left(progress)) if progress.step else 0.0
 
     def steps_left(self, progress: Progress) -> float:
         """Until the first limit. Under a time limit this is an estimate from the pace so far."""
@@ -65,3 +71,8 @@ def learning_rate(step: int, total: float, epoch: float, peak: float, settings: 
     # At a low rate, a model memorises audio that it is given again and again. So that phase is bounded.
     decay = min(total - warmup, max(SHORTEST_DECAY, epoch * (settings.decay_epochs or math.inf)))
     return peak * math.sin(math.pi / 2 * min(1, (total - step) / decay)) ** 2
+
+
+def linear_rate(step: int, share_done: float, peak: float, settings: OptimSettings) -> float:
+    """Both arguments count from the start of the phase."""
+    return peak * min(1, (step + 1) / max(1, settings.warmup), (1 - share_done) / LINEAR_DECAY + 0.02)

@@ -1,22 +1,25 @@
 """What a run's data and first weights must be, given its config."""
 
 import logging
-import os
 
 import numpy as np
 
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.augment import Augmenter, read_noise
 from cpc_speech.data.corpus import BadFiles, load_corpus
+from cpc_speech.data.parallel import cores
 from cpc_speech.data.plan import WindowShape
 from cpc_speech.data.sample import sample_windows
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objective import Objective
+from cpc_speech.model.objectives.base import Objective
+from cpc_speech.model.objectives.supervised import Vocabulary
 from cpc_speech.model.settings import LossSettings, ModelSettings
 from cpc_speech.model.storage import read_model_file
 from cpc_speech.tracking.records import locate
+from cpc_speech.training.finetune import labelled_split
 from cpc_speech.training.hardware import Hardware
+from cpc_speech.training.launch import own_place
 
 log = logging.getLogger("cpc")
 
@@ -35,22 +38,29 @@ def windows_together(batch_size: int, model: ModelSettings, loss: LossSettings) 
     return max(1, batch_size // 4) if model.voice_dim else batch_size
 
 
-def worker_count(wanted: int | None, hardware: Hardware, processes: int) -> int:
+def worker_count(wanted: int | None, hardware: Hardware) -> int:
     """On a CPU, workers would only take cores from the step."""
     if wanted is not None:
         return wanted
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return 0 if hardware.device.type == "cpu" else max(1, min(8, cores // processes - 1))
+    return 0 if hardware.device.type == "cpu" else max(1, min(8, cores() // own_place().local_size - 1))
 
 
-def read_data(config: Config, shape: WindowShape) -> tuple[Split, BadFiles]:
+def read_data(config: Config) -> tuple[Split, WindowShape, Vocabulary | None, BadFiles]:
     corpus = load_corpus(config.corpus, config.audio_root, config.data)
-    valid = load_corpus(config.valid_corpus, config.audio_root, config.data) if config.valid_corpus else None
-    split = split_corpus(corpus.table, valid.table if valid else None, shape)
+    valid = (
+        load_corpus(config.valid_corpus, config.audio_root, config.data).table
+        if config.valid_corpus
+        else None
+    )
+    vocabulary, shape = None, window_shape(config.data.window, config.model, config.loss)
+    if config.label:
+        split, shape, vocabulary = labelled_split(corpus.table, valid, config)
+    else:
+        split = split_corpus(corpus.table, valid, shape)
     log.info("Corpus: %s", corpus.table.describe())
     log.info("Speakers: %s", corpus.table.describe_speakers())
     log.info("Held out: %s", split.valid.describe())
-    return split, corpus.bad_files
+    return split, shape, vocabulary, corpus.bad_files
 
 
 def make_augmenter(config: Config, hardware: Hardware, seed: int) -> Augmenter:
@@ -63,17 +73,20 @@ def make_augmenter(config: Config, hardware: Hardware, seed: int) -> Augmenter:
     return Augmenter(config.augment, read_noise(noise, seed).to(hardware.device))
 
 
-def initialise(objective: Objective, config: Config, split: Split, shape: WindowShape) -> np.ndarray:
+def initialise(objective: Objective, config: Config, split: Split) -> np.ndarray:
     """Set the weights of a new run, and return the keys of the utterances that they will have seen."""
     model = objective.model
-    if not config.init_from:
+    if not config.start:
+        shape = window_shape(config.data.window, config.model, config.loss)
         model.calibrate(sample_windows([split.train], shape, CALIBRATION_WINDOWS).audio)
         return split.seen
-    source = read_model_file(locate(config.init_from, config.log_dir), type(model))
+    source = read_model_file(locate(config.start, config.log_dir), type(model))
     for name, value in source.model.settings:
         if name != "dropout" and value != (own := getattr(model.settings, name)):
-            raise InputError(f"init_from has model.{name}={value}, but this run has {own}")
+            raise InputError(f"{config.start} has model.{name}={value}, but this run has {own}")
     model.load_state_dict(source.model.state_dict())
-    if source.loss == objective.settings:  # the task is the same, so its predictors serve too
+    if (
+        source.loss == objective.settings and not config.label
+    ):  # the task is the same, so its predictors serve too
         objective.load_state_dict(source.loss_weights, strict=False)
     return np.union1d(split.seen, source.seen)

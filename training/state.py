@@ -19,8 +19,8 @@ from torch import Tensor
 
 from cpc_speech.data.files import atomic
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.infonce import name_sums
-from cpc_speech.model.objective import Totals
+from cpc_speech.model.objectives.base import Totals
+from cpc_speech.model.objectives.infonce import name_sums
 from cpc_speech.model.storage import FORMAT_VERSION, check_version
 from cpc_speech.tracking.curves import Curves
 from cpc_speech.training.schedule import Progress
@@ -44,6 +44,7 @@ class Best:
     step: int
     metrics: dict[str, float]
     model: Tensor  # the bytes of its model file
+    phase: int = 0
 
 
 @dataclass

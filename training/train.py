@@ -1,8 +1,11 @@
 """Training as a library call: build, restore, step."""
 
+import hashlib
 import logging
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 
@@ -14,10 +17,13 @@ from cpc_speech.data.files import write_atomically
 from cpc_speech.data.loader import WindowReader
 from cpc_speech.data.locks import check_writable
 from cpc_speech.data.plan import BatchPlan
+from cpc_speech.data.table import hash_texts
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.infonce import Contrastive
-from cpc_speech.model.objective import Objective
+from cpc_speech.model.objectives.base import Objective
+from cpc_speech.model.objectives.infonce import Contrastive
+from cpc_speech.model.objectives.refinement import Refinement
+from cpc_speech.model.objectives.supervised import Supervised
 from cpc_speech.model.storage import check_size, load_weights
 from cpc_speech.tracking.records import RunRecord, find_parent
 from cpc_speech.tracking.tracker import Tracker
@@ -32,7 +38,7 @@ from cpc_speech.training.schedule import Budget
 from cpc_speech.training.signals import Stopped, StopRequest
 from cpc_speech.training.state import TrainingState
 from cpc_speech.training.stepper import Stepper
-from cpc_speech.validation.held_out import Validator
+from cpc_speech.validation.held_out import LabelValidator, Validator
 
 log = logging.getLogger("cpc")
 
@@ -62,16 +68,26 @@ class Training:
         )
         seed = secrets.randbelow(10**9) if config.seed is None else config.seed
         config, state, seed = ranks.share((config.model_copy(update={"seed": seed}), state, seed))
-        hardware = choose_hardware(config.device, config.precision, ranks.local_rank)
+        hardware = choose_hardware(
+            config.device, config.precision, ranks.local_rank, config.optim.cuda_graphs
+        )
         make_network = network or import_class(config.network, CPC) or CPC
-        make_objective = objective or import_class(config.objective, Objective) or Contrastive
+        usual = Refinement if config.model.student_layers else Contrastive
+        make_objective: Callable[..., Objective] = (
+            objective or import_class(config.objective, Objective) or usual
+        )
         check_size(lambda: make_objective(make_network(config.model), config.loss))
 
-        shape = setup.window_shape(config.data.window, config.model, config.loss)
         with ranks.one_per_node_first():
-            split, bad_files = setup.read_data(config, shape)
-            reader = WindowReader(split.train, config.data)
+            split, shape, vocabulary, bad_files = setup.read_data(config)
+            reader = WindowReader(split.train, config.data, vocabulary)
         fingerprints = {"corpus": split.train.fingerprint(), "valid_corpus": split.valid.fingerprint()}
+        if vocabulary:
+            texts = [*reader.texts, *vocabulary.symbols]
+            fingerprints["label"] = hashlib.sha256(hash_texts(texts).tobytes()).hexdigest()
+            tuning = config.finetune if config.start else config.finetune.model_copy(update={"model_rate": 1})
+            make_objective = partial(Supervised, task=tuning, vocabulary=vocabulary)
+            log.info("Fine-tuning %s.", config.start or "from scratch, since no checkpoint is set")
         if state and (
             changed := [name for name in fingerprints if fingerprints[name] != state.fingerprints[name]]
         ):
@@ -83,13 +99,13 @@ class Training:
         task = make_objective(make_network(config.model), config.loss)
         augment = setup.make_augmenter(config, hardware, seed)
         if not state:
-            seen = torch.tensor(setup.initialise(task, config, split, shape))
+            seen = torch.tensor(setup.initialise(task, config, split))
             windows = shape.windows_per_bucket(split.train.length)
             sizes = find_batch_sizes(config.batch_size, task, augment, hardware, windows, ranks)
             state = TrainingState({}, fingerprints, seen, sizes)
         stepper = Stepper(task.to(hardware.device), augment, config.optim, hardware, seed, ranks)
         if state.stepper:
-            stepper.load_state_dict(state.stepper)
+            stepper.load_state_dict(state.stepper, state.progress.phase)
         bad_files.reasons |= state.bad_files
         state.config, state.stepper, state.bad_files = config.model_dump(), {}, bad_files.reasons
 
@@ -109,10 +125,18 @@ class Training:
             config.part(Intervals).filled_in(on_gpu=hardware.device.type == "cuda"),
             ranks,
             config.learning_rate,
-            setup.worker_count(config.num_workers, hardware, ranks.size),
+            setup.worker_count(config.num_workers, hardware),
         )
-        by_speaker = config.loss.negatives_from == "speaker"
-        self.validator = Validator(split.train, split.valid, shape, config.validation, by_speaker, bad_files)
+        self.validator: Validator | LabelValidator
+        if vocabulary:
+            self.validator = LabelValidator(
+                WindowReader(split.valid, None, vocabulary), shape, config.validation
+            )
+        else:
+            by_speaker = config.loss.negatives_from == "speaker"
+            self.validator = Validator(
+                split.train, split.valid, shape, config.validation, by_speaker, bad_files
+            )
 
     def run(self, folder: Path | None, tracker: Tracker) -> Trained:
         state, stepper, monitor = self.state, self.trainer.stepper, None
@@ -134,7 +158,7 @@ class Training:
         model = stepper.result.model.eval()
         if not (monitor and state.best):
             return Trained(model, state.progress.step, {})
-        load_weights(model, state.best.model.numpy().tobytes())
+        load_weights(stepper.result, state.best.model.numpy().tobytes())
         return Trained(model, state.best.step, state.best.metrics)
 
 

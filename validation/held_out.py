@@ -1,29 +1,32 @@
 """Validation during training: the same held-out windows and negatives every time."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cpc_speech.configs.schema import ValidationSettings
 from cpc_speech.data.corpus import BadFiles
+from cpc_speech.data.loader import WindowReader
 from cpc_speech.data.plan import WindowShape
-from cpc_speech.data.sample import FRAMES_PER_WINDOW, Sample, sample_windows
-from cpc_speech.data.split import hold_out
+from cpc_speech.data.sample import BATCH, draw_batches, sample_windows
 from cpc_speech.data.table import Table
-from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.infonce import Contrastive, InfoNCE
 from cpc_speech.model.layers.frontend import LogMel
-from cpc_speech.model.objective import Inputs, Objective, add_up, as_metrics
+from cpc_speech.model.objectives.base import Inputs, Objective, add_up, as_metrics
+from cpc_speech.model.objectives.infonce import Contrastive, InfoNCE
+from cpc_speech.model.objectives.refinement import Refinement
+from cpc_speech.model.settings import Layer
 from cpc_speech.validation.figures import Clip
 from cpc_speech.validation.health import effective_rank
-from cpc_speech.validation.probes.linear import classify
+from cpc_speech.validation.speakers import SpeakerTest, speaker_pairs
 
+Autocast = Callable[[], AbstractContextManager[Any]]
 CLIPS = 2
 MAX_EMBEDDINGS = 256
 
@@ -36,7 +39,7 @@ class Report:
 
     def describe(self) -> str:
         f, parts = self.metrics, []
-        for name, style in (("loss", ".3f"), ("accuracy", ".1%")):
+        for name, style in (("loss", ".3f"), ("accuracy", ".1%"), ("error", ".1%")):
             if f"{name}.valid" in f:
                 chance = f.get(f"{name}.valid_chance")
                 parts.append(
@@ -46,11 +49,37 @@ class Report:
         if "speaker.accuracy" not in f:
             return text
         baselines = f"chance {f['speaker.chance']:.1%}, log-mel {f['speaker.logmel']:.1%}"
-        return f"{text}, speaker per frame {f['speaker.accuracy']:.1%} ({baselines})"
+        return f"{text}, speaker {f['speaker.accuracy']:.1%} ({baselines})"
 
 
-def _frames(model: CPC, sample: Sample) -> np.ndarray:
-    return sample.frames([model(batch[0].to(model.device), "context") for batch in sample.batches])
+@contextmanager
+def _judging(objective: Objective, autocast: Autocast) -> Iterator[None]:
+    with ExitStack() as restore, torch.no_grad(), autocast():
+        restore.callback(objective.train, objective.training)
+        objective.eval()
+        yield
+
+
+class LabelValidator:
+    """Loss and error rates on whole held-out utterances."""
+
+    def __init__(self, reader: WindowReader, shape: WindowShape, settings: ValidationSettings) -> None:
+        self.settings, self.batches = settings, list(draw_batches(reader, shape, 4 * settings.windows, BATCH))
+
+    def __call__(self, objective: Objective, autocast: Autocast) -> Report:
+        with _judging(objective, autocast):
+            columns = (
+                [x.to(objective.model.device) for x in (*b[:3], b.labels) if x is not None]
+                for b in self.batches
+            )
+            totals = [
+                objective(Inputs(audio, lengths, speakers, None, labels))
+                for audio, lengths, speakers, labels in columns
+            ]
+        return Report(as_metrics(add_up(totals), "valid"), np.zeros((0, 0)), np.zeros(0))
+
+    def clips(self, objective: Objective) -> list[Clip]:
+        return []
 
 
 class Validator:
@@ -63,61 +92,37 @@ class Validator:
         by_speaker: bool,
         bad_files: BadFiles,
     ) -> None:
-        self.settings = settings
-        known = set(train.speakers)
-        if len(known & set(valid.speakers)) < 2 <= len(valid.speakers):
-            # The held-out speakers are new, so the classifier learns them from half of their audio.
-            train, valid = hold_out(valid, one_in=2)
-            known = set(train.speakers)
-        self.held_out = sample_windows([valid], shape, settings.windows, by_speaker)
-        self.names = [name for name in dict.fromkeys(self.held_out.speakers.tolist()) if name in known]
-        self.names = self.names[: settings.speakers]
-        self.fitting = None
-        if len(self.names) > 1:
-            each = -(-2 * settings.windows // len(self.names))
-            self.fitting = sample_windows([train[train.speaker == name] for name in self.names], shape, each)
-            bad_files.add(self.fitting.files)
+        self.settings, self.held_out = settings, sample_windows([valid], shape, settings.windows, by_speaker)
+        pairs = speaker_pairs(train, valid, settings.speakers)
+        self.speakers = SpeakerTest(pairs, shape, settings.windows) if len(pairs) > 1 else None
+        if self.speakers:
+            bad_files.add(self.speakers.enrolled.files | self.speakers.tested.files)
         elif settings.best == "speaker.accuracy":
             raise InputError("validation.best=speaker.accuracy needs held-out audio of at least two speakers")
         bad_files.add(self.held_out.files)
 
-    def __call__(self, objective: Objective, autocast: Callable[[], AbstractContextManager[Any]]) -> Report:
+    def __call__(self, objective: Objective, autocast: Autocast) -> Report:
         """The negatives follow from torch's seed, which the caller sets."""
-        device, model, was_training = objective.model.device, objective.model, objective.training
-        objective.eval()
-        with torch.no_grad(), autocast():
-            totals = [objective(Inputs(*(x.to(device) for x in batch))) for batch in self.held_out.batches]
-            frames = _frames(model, self.held_out)
-            fit_frames = _frames(model, self.fitting) if self.fitting else frames
-        objective.train(was_training)
+        model = objective.model
+        # Where the voice will be trained, it is scored from the start.
+        voice_layer = "voice" if isinstance(objective, Refinement) else model.speaker_layer
 
-        metrics = as_metrics(add_up(totals), "valid")
-        if len(frames) > 1 and np.isfinite(frames).all():
-            metrics["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
-        if self.fitting:
-            metrics |= {
-                "speaker.accuracy": self._accuracy(fit_frames, frames),
-                "speaker.chance": 1 / len(self.names),
-                "speaker.logmel": self._log_mel_accuracy,
-            }
+        def features(audio: Tensor, layer: Layer = voice_layer) -> Tensor:
+            return model(audio.to(model.device), layer)
+
+        with _judging(objective, autocast):
+            totals = [
+                objective(Inputs(*(x.to(model.device) for x in batch))) for batch in self.held_out.batches
+            ]
+            metrics = as_metrics(add_up(totals), "valid")
+            frames = self.held_out.frames(partial(features, layer=None))
+            if len(frames) > 1 and np.isfinite(frames).all():
+                metrics["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
+            if self.speakers:
+                metrics |= {"speaker.accuracy": self.speakers.accuracy(features)} | self.speakers.baselines
+            if self.settings.figures and voice_layer != model.layer_named(None):
+                frames = self.held_out.frames(features)
         return Report(metrics, frames.mean(1)[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS])
-
-    def _accuracy(self, fit_frames: np.ndarray, frames: np.ndarray) -> float:
-        assert self.fitting
-        if not np.isfinite(fit_frames).all():
-            return np.nan
-        scored = np.isin(self.held_out.speakers, self.names)
-        dim, labels = frames.shape[2], self.fitting.speakers.repeat(FRAMES_PER_WINDOW)
-        predictions = classify(fit_frames.reshape(-1, dim), labels, frames[scored].reshape(-1, dim))
-        return float((predictions == self.held_out.speakers[scored].repeat(FRAMES_PER_WINDOW)).mean())
-
-    @cached_property
-    def _log_mel_accuracy(self) -> float:
-        assert self.fitting
-        mel = LogMel()
-        return self._accuracy(
-            *(s.frames([mel(b[0]) for b in s.batches]) for s in (self.fitting, self.held_out))
-        )
 
     @torch.no_grad()
     def clips(self, objective: Objective) -> list[Clip]:

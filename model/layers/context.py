@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..settings import HEADS, ModelSettings
+from .blocks import Block, normalise
 from .gru import Recurrence
 
 State = Any
@@ -76,6 +77,24 @@ class Average(nn.Module):
         counts = torch.arange(1, positions + 1, device=z.device).clamp(max=self.span)
         means = (sums - F.pad(sums, (self.span, 0))[..., :positions]) / counts
         return means[..., positions - z.shape[1] :].transpose(1, 2), joined[:, -self.span :]
+
+
+class Convolution(nn.Module):
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__()
+        self.dim = settings.context_dim
+        self.input = nn.Linear(settings.width, self.dim)
+        self.blocks = nn.ModuleList(Block(self.dim, number) for number in range(settings.context_layers))
+
+    def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
+        x, states = self.input(z), []
+        for number, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            normed, reach = normalise(x), 2 * block.dilation
+            padded = torch.cat([state[number], normed], 1) if state else F.pad(normed, (0, 0, reach, 0))
+            x = x + block(padded)
+            states.append(padded[:, -reach:])
+        return normalise(x), states
 
 
 class SpanAttentionLayer(nn.Module):
@@ -146,4 +165,10 @@ class Transformer(nn.Module):
         return self.norm(x), states
 
 
-CONTEXTS = {"lstm": LSTM, "gru": GRU, "transformer": Transformer, "average": Average}
+CONTEXTS = {
+    "lstm": LSTM,
+    "gru": GRU,
+    "transformer": Transformer,
+    "convolution": Convolution,
+    "average": Average,
+}

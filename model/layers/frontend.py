@@ -2,11 +2,10 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torchaudio.functional import create_dct
 from torchaudio.transforms import MelSpectrogram
 
-from ..settings import FRAME, MEL_REACH, MEL_WINDOW, MELS, SAMPLE_RATE, ModelSettings
+from ..settings import FRAME, MEL_WINDOW, MELS, SAMPLE_RATE, ModelSettings
+from .spectrum import BANDS, CentredCepstra, Power, cosine_basis
 
 
 class Frontend(nn.Module):
@@ -53,15 +52,24 @@ class LogMel(Frontend):
         with torch.device("cpu"):  # torchaudio looks at its filters' values, which "meta" does not have
             self.mel = MelSpectrogram(SAMPLE_RATE, MEL_WINDOW, hop_length=FRAME, n_mels=MELS, center=False)
 
-    def measure(self, audio: Tensor) -> Tensor:
-        return (
-            self.power(F.pad(audio, (MEL_REACH, MEL_REACH))) @ self.mel.mel_scale.fb + self.mel_floor
-        ).log()
+        self.power = Power()
 
-    def power(self, audio: Tensor) -> Tensor:
-        """Equals torchaudio's spectrogram, without its slow complex magnitude."""
-        spectrum = torch.fft.rfft(audio.unfold(1, MEL_WINDOW, FRAME) * self.mel.spectrogram.window)
-        return spectrum.real.square() + spectrum.imag.square()
+    def measure(self, audio: Tensor) -> Tensor:
+        return (self.power(audio) @ self.mel.mel_scale.fb + self.mel_floor).log()
+
+
+class Centred(Frontend):
+    """It looks at the whole utterance, and needs no statistics of the corpus."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        super().__init__(min(settings.cepstra or BANDS, BANDS))
+        self.power, self.cepstra = Power(), CentredCepstra(self.channels)
+
+    def forward(self, audio: Tensor) -> Tensor:
+        return self.cepstra(self.power(audio))
+
+    def calibrate(self, clips: list[Tensor]) -> None:
+        pass
 
 
 class Cepstra(Frontend):
@@ -72,11 +80,10 @@ class Cepstra(Frontend):
 
     def __init__(self, count: int) -> None:
         super().__init__(count)
-        with torch.device("cpu"):
-            self.register_buffer("basis", create_dct(count, MELS, "ortho").contiguous(), persistent=False)
+        self.register_buffer("basis", cosine_basis(count, MELS), persistent=False)
 
     def measure(self, mels: Tensor) -> Tensor:
         return mels @ self.basis
 
 
-FRONTENDS = {"logmel": LogMel, "waveform": Waveform}
+FRONTENDS = {"logmel": LogMel, "centred": Centred, "waveform": Waveform}

@@ -2,10 +2,12 @@
 
 import uuid
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
+import torch
 from tqdm import tqdm
 
 from cpc_speech.data.corpus import BadFiles
@@ -13,7 +15,7 @@ from cpc_speech.data.parallel import read_ahead
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import BatchStream, Extractor
+from cpc_speech.model.features import BatchStream, Extractor, evaluating
 from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
 
@@ -93,6 +95,10 @@ class NetworkSource(FeatureSource):
         self.layer = self.extractor.layer_named(layer)
         self.dim = self.extractor.dim(layer)
         if isinstance(model, ModelFile):
+            if not model.model.is_trained(self.layer):
+                raise InputError(
+                    f"{model.path} has not trained its layer {self.layer}: use layer=context, or resume"
+                )
             self.seen, settings = model.seen, model.model.settings.model_dump()
             self.identity = {"file": str(model.path), "step": model.step, "sha256": model.digest}
             self.identity |= {"layer": self.layer, "settings": settings}
@@ -107,6 +113,42 @@ class NetworkSource(FeatureSource):
         return self.extractor.features(audio, layer=self.layer)
 
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
+        return (self._in_batches if self.extractor.streams else self._one_by_one)(use, table, bad_files)
+
+    def _one_by_one(
+        self, use: Use[Result], table: Table, bad_files: BadFiles
+    ) -> Iterator[tuple[int, Result]]:
+        """An utterance's operations are too small to share out, so each thread takes whole ones."""
+        lengths, threads = table.length, torch.get_num_threads()
+
+        def blocks(row: int) -> Iterator[np.ndarray]:
+            return self.extractor.pieces(
+                lambda a, b: table.read(row, a, b - a), int(lengths[row]), self.layer
+            )
+
+        def compute(row: int) -> Iterator[np.ndarray] | AudioError:
+            torch.set_num_threads(1)
+            try:
+                return blocks(row) if lengths[row] > PIECE else iter([*blocks(row)])
+            except AudioError as error:
+                return error
+
+        with _progress(table) as bar, evaluating(self.extractor), ExitStack() as restore:
+            restore.callback(torch.set_num_threads, threads)
+            for row, found in enumerate(
+                restore.enter_context(closing(read_ahead(compute, range(len(table)), threads)))
+            ):
+                try:
+                    if isinstance(found, AudioError):
+                        raise found
+                    yield row, use(row, found)
+                except AudioError as error:
+                    bad_files.add({table.file[row]: error.reason})
+                bar.update()
+
+    def _in_batches(
+        self, use: Use[Result], table: Table, bad_files: BadFiles
+    ) -> Iterator[tuple[int, Result]]:
         extractor, layer, lengths = self.extractor, self.layer, table.length
 
         def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, dict[int, str]]:

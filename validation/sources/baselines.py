@@ -76,6 +76,11 @@ def baselines(source: FeatureSource, seed: int = 0) -> dict[str, FeatureSource]:
         untrained = type(model)(model.settings)
     statistics = {name: x for name, x in model.named_buffers() if name.startswith(("frontend.", "cepstra."))}
     untrained.load_state_dict(statistics, strict=False)
+    if model.settings.student_layers:  # random components of the right scale
+        voice, weights = untrained.voice, model.voice.weights.cpu()
+        centre = (weights * (means := model.voice.means.cpu())).sum(0)
+        voice.variances[:] = (weights * (model.voice.variances.cpu() + (means - centre).square())).sum(0)
+        voice.means.mul_(voice.variances.sqrt()).add_(centre)
     twin = NetworkSource(untrained.eval().to(model.device), source.layer)
     twin.identity = {"name": "untrained", "sha256": digest(untrained), "layer": source.layer}
     return {"untrained": twin, **found}

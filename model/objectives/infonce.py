@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from .cpc import CPC
-from .layers.predictors import PREDICTORS
-from .objective import Inputs, Objective, Totals, mean, total
-from .settings import LossSettings
+from ..cpc import CPC
+from ..layers.predictors import PREDICTORS
+from ..settings import LossSettings
+from .base import Inputs, Objective, Totals, mean, total
 
 # The rows of the sums that the loss returns. Each has one column per predicted step.
 COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)

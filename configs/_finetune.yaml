@@ -1,0 +1,10 @@
+# What `finetune` changes in the default recipe
+batch_size: 6
+learning_rate: 2e-3
+augment:
+  speed: 0.1
+optim:
+  weight_decay: 0.1
+  clip: 5
+validation:
+  best: error.valid

@@ -1,0 +1,136 @@
+"""Fine-tuning: CTC on a transcript's characters or tokens, or one class per utterance."""
+
+import unicodedata
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import torch
+from rapidfuzz.distance import Levenshtein
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..cpc import CPC
+from ..features import evaluating, in_pieces
+from ..layers.blocks import Blocks, hidden_spans, normalise
+from ..layers.dropout import dropout
+from ..layers.spectrum import Perturbation, masked_mean
+from ..settings import FinetuneSettings, LossSettings, Settings
+from .base import Inputs, Objective, Totals, total
+
+PADDING = -1
+
+
+class Vocabulary(Settings):
+    label: str
+    kind: Literal["characters", "tokens", "classes"]
+    symbols: tuple[str, ...] = ()
+
+    def split(self, text: str) -> list[str]:
+        words = unicodedata.normalize("NFC", text).split()
+        if self.kind == "classes":
+            return [" ".join(words)] if words else []
+        return words if self.kind == "tokens" else list(" ".join(words))
+
+    @cached_property
+    def numbers(self) -> dict[str, int]:
+        return {symbol: number for number, symbol in enumerate(self.symbols)}
+
+    def encode(self, text: str) -> list[int]:
+        return [self.numbers[symbol] for symbol in self.split(text)]
+
+    def decode(self, numbers: list[int]) -> str:
+        return " ".join(
+            ("" if self.kind == "characters" else " ").join(self.symbols[n] for n in numbers).split()
+        )
+
+    def errors(self, predictions: list[str], truths: list[str]) -> dict[str, tuple[int, int]]:
+        """Edits, and the length of the truth: in symbols, and for characters in words too."""
+        levels = {"error": self}
+        if self.kind == "characters":
+            levels["error.words"] = Vocabulary(label=self.label, kind="tokens")
+        counts = {}
+        for name, level in levels.items():
+            pairs = [
+                (level.split(one), level.split(other)) for one, other in zip(predictions, truths, strict=True)
+            ]
+            counts[name] = (
+                sum(Levenshtein.distance(*pair) for pair in pairs),
+                sum(len(truth) for _, truth in pairs),
+            )
+        return counts
+
+
+class Supervised(Objective):
+    """The network's hidden state, then blocks of its own and a linear map. CTC's blank is the last output."""
+
+    def __init__(
+        self, model: CPC, settings: LossSettings, task: FinetuneSettings, vocabulary: Vocabulary
+    ) -> None:
+        super().__init__(model, settings)
+        self.task, self.vocabulary, self.is_ctc = task, vocabulary, vocabulary.kind != "classes"
+        self.project = nn.Linear(model.hidden_dim, task.width)
+        self.blocks = Blocks(task.width, task.layers, task.dropout)
+        self.head = nn.Linear(task.width, len(vocabulary.symbols) + self.is_ctc)
+        model.requires_grad_(not task.frozen)
+
+    def rate_of(self, name: str) -> float:
+        return self.task.model_rate if name.startswith("model.") else 1
+
+    def describe(self) -> dict[str, str]:
+        return {"finetune": self.task.model_dump_json(), "vocabulary": self.vocabulary.model_dump_json()}
+
+    def scores(self, audio: Tensor, lengths: Tensor) -> Tensor:
+        """`[batch, positions, outputs]`, with one position for classes."""
+        change = Perturbation(self.settings.warp, self.settings.colour) if self.training else None
+        hidden = normalise(self.model.hidden(audio, change))
+        real = (torch.arange(hidden.shape[1], device=audio.device) < lengths[:, None] // self.model.hop)[
+            ..., None
+        ]
+        if self.training and self.task.mask:
+            hidden = hidden * ~hidden_spans(*hidden.shape[:2], self.task.mask, audio.device)
+        x = normalise(self.blocks(self.project(dropout(hidden, self.task.dropout * self.training)), real))
+        return self.head(x if self.is_ctc else masked_mean(x, real.to(x.dtype))).float()
+
+    def forward(self, batch: Inputs) -> Totals:
+        assert batch.labels is not None
+        scores = self.scores(batch.audio if batch.augmented is None else batch.augmented, batch.lengths)
+        positions, labels = batch.lengths // self.model.hop, batch.labels
+        sizes = (labels != PADDING).sum(1) * (positions > 0)  # a file that turned out to be bad has no length
+        if self.is_ctc:
+            # Infinite where a change of speed has left too few positions.
+            by_time, blank = scores.log_softmax(2).transpose(0, 1), scores.shape[2] - 1
+            loss = F.ctc_loss(
+                by_time, labels.clamp(min=0), positions, sizes, blank, "sum", zero_infinity=True
+            )
+        else:
+            loss = (F.cross_entropy(scores[:, 0], labels[:, 0], reduction="none") * sizes).sum()
+        totals = {"loss": total(loss, sizes.sum())}
+        if not self.training:
+            rows = sizes.nonzero()[:, 0].tolist()
+            predictions = [self._decode(scores[row, : positions[row]]) for row in rows]
+            truths = [self.vocabulary.decode(labels[row, : sizes[row]].tolist()) for row in rows]
+            totals |= {
+                name: loss.new_tensor(pair)
+                for name, pair in self.vocabulary.errors(predictions, truths).items()
+            }
+        return totals
+
+    def _decode(self, scores: Tensor) -> str:
+        if not self.is_ctc:
+            return self.vocabulary.decode([int(scores.mean(0).argmax())])
+        best = scores.argmax(1).unique_consecutive()
+        return self.vocabulary.decode(best[best < len(self.vocabulary.symbols)].tolist())
+
+    def predict(self, audio: np.ndarray) -> str:
+        """The transcript, by greedy decoding, or the class of `[samples]` at 16 kHz."""
+        hop, device = self.model.hop, self.model.device
+
+        def work(piece: np.ndarray) -> Tensor:
+            padded = F.pad(torch.from_numpy(piece), (0, hop - len(piece) % hop))[None].to(device)
+            positions = max(1, len(piece) // hop)
+            scores = self.scores(padded, torch.tensor([positions * hop], device=device))[0]
+            return scores[:positions].expand(positions, -1)
+
+        with evaluating(self):
+            return self._decode(torch.cat([*in_pieces(work, lambda a, b: audio[a:b], len(audio), hop, hop)]))

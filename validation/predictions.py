@@ -1,0 +1,32 @@
+"""A fine-tuned model's transcripts or classes."""
+
+from pathlib import Path
+
+from tqdm import tqdm
+
+from cpc_speech.data.corpus import Corpus
+from cpc_speech.data.files import atomic
+from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.model.audio import AudioError
+from cpc_speech.model.objectives.supervised import Supervised
+
+
+def write_predictions(model: Supervised, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
+    """Writes `predictions.tsv`. Returns the edits and the truth's length, where there are labels."""
+    check_writable(out := Path(folder), "out")
+    table, vocabulary, predictions = corpus.table, model.vocabulary, {}
+    with exclusive(out / ".lock-0", f"another command is writing to {out}"):
+        for row in tqdm(
+            range(len(table)), "Predicting", unit="utterance", delay=1, disable=None, leave=False
+        ):
+            try:
+                predictions[row] = model.predict(table.read(row))
+            except AudioError as error:
+                corpus.bad_files.add({table.file[row]: error.reason})
+        with atomic(out / "predictions.tsv") as file:
+            file.writelines(f"{table.id[row]}\t{text}\n".encode() for row, text in predictions.items())
+    if vocabulary.label not in ("speaker", "recording", *table.label_names):
+        return {}
+    truths = table.labels(vocabulary.label)
+    known = [row for row in predictions if truths[row].strip()]
+    return vocabulary.errors([predictions[row] for row in known], truths[known].tolist()) if known else {}
