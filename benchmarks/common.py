@@ -18,10 +18,10 @@ class Finished(NamedTuple):
     peak_mb: float
 
 
-def measure(*command: object, check: bool = True) -> Finished:
+def measure(*command: object, check: bool = True, root: Path = ROOT) -> Finished:
     began = time.perf_counter()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(list(map(str, command)), cwd=ROOT, **pipes) as process:
+    with subprocess.Popen(list(map(str, command)), cwd=root, **pipes) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if check and status:
@@ -29,8 +29,8 @@ def measure(*command: object, check: bool = True) -> Finished:
     return Finished(output, time.perf_counter() - began, usage.ru_maxrss / 1024)
 
 
-def cpc(command: str, *words: object, check: bool = True) -> Finished:
-    return measure(sys.executable, "main.py", command, "with", *words, check=check)
+def cpc(command: str, *words: object, check: bool = True, root: Path = ROOT) -> Finished:
+    return measure(sys.executable, "main.py", command, "with", *words, check=check, root=root)
 
 
 def newest_run(log_dir: Path) -> Path:

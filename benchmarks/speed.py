@@ -33,7 +33,9 @@ def check_against_oracle(recipes: list[str], device: str, precisions: list[str])
 
 def time_ours(words: list[str], steps: int) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as logs:
-        peak = cpc("train", f"log_dir={logs}", f"max_steps={steps}", *words).peak_mb
+        peak = cpc(
+            "train", f"log_dir={logs}", f"max_steps={steps}", "validation.figures=false", *words
+        ).peak_mb
         times = step_times(newest_run(Path(logs)))
     first, last = sorted(times)[1], max(times)  # the first interval holds the warm-up
     return (times[last] - times[first]).total_seconds() / (last - first), peak
@@ -43,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="settings for our side, such as corpus=...")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--recipes", nargs="+", default=["paper", "modified", "default"])
+    parser.add_argument("--recipes", nargs="+", default=["paper", "modified", "streaming"])
     parser.add_argument("--precisions", nargs="+", help="default: auto on a CPU, all three on a GPU")
     parser.add_argument("--batch-sizes", nargs="+", type=int, help="default: 8, and on a GPU 64 too")
     parser.add_argument("--rounds", type=int, default=3)
@@ -54,6 +56,7 @@ def main() -> None:
         default=[],
         help="another baseline: a command with {recipe} and {batch} that prints seconds per step",
     )
+    parser.add_argument("--no-plain", action="store_true", help="time only the baselines of --beside")
     parser.add_argument("--no-check", action="store_true", help="skip the oracle")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
@@ -70,6 +73,8 @@ def main() -> None:
         baselines = {
             "plain": [sys.executable, "-m", "benchmarks.plain", *words, f"max_steps={50 if on_gpu else 4}"]
         }
+        if options.no_plain:
+            baselines.clear()
         baselines |= {text: shlex.split(text.format(recipe=recipe, batch=batch)) for text in options.beside}
         runs = {name: [] for name in [*baselines, *precisions]}
         for _ in range(options.rounds):

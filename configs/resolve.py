@@ -104,11 +104,14 @@ def nest(flat: Flat) -> dict[str, Any]:
 
 @cache
 def recipe(name: str) -> Flat:
-    """A recipe's values. Any other than the default begins by switching the default's choices off."""
-    given = _read_yaml(RECIPES[name])
-    keys = [*given, *([] if name == "default" else recipe("default"))]
-    values = flatten(_validate(as_meant(given)).model_dump())
-    return {key: values[key] for key in keys}
+    """A recipe's values. It also switches off whatever only other recipes choose."""
+    values = flatten(_validate(_recipe_files()[name]).model_dump())
+    return {key: values[key] for given in _recipe_files().values() for key in given}
+
+
+@cache
+def _recipe_files() -> dict[str, Flat]:
+    return {name: as_meant(_read_yaml(path)) for name, path in RECIPES.items()}
 
 
 @cache

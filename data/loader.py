@@ -1,6 +1,7 @@
 """From planned windows to tensors, in this process or in workers."""
 
 import signal
+import traceback
 from collections.abc import Generator, Iterable
 from dataclasses import replace
 from typing import NamedTuple
@@ -89,6 +90,9 @@ def load_batches(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:
         yield from batches
+    except BaseException as error:
+        # The workers end with their iterator. A traceback would keep it until exit, which relies on SIGTERM.
+        traceback.clear_frames(error.__traceback__)
+        raise
     finally:
-        if workers:  # a traceback could keep them alive until exit, which relies on SIGTERM
-            batches._shutdown_workers()  # type: ignore[attr-defined]
+        del batches

@@ -1,6 +1,6 @@
 """Your own encoder: gated linear units over stacked frames.
 
-python main.py with network=examples/own_encoder.py:GatedCPC
+python main.py with streaming network=examples/own_encoder.py:GatedCPC
 python main.py extract with network=examples/own_encoder.py:GatedCPC checkpoint=1 out=features
 """
 

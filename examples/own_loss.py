@@ -1,6 +1,6 @@
 """Your own loss: autoregressive predictive coding (Chung et al. 2019), which regresses on later log-mels.
 
-    python main.py with objective=examples/own_loss.py:PredictMels
+    python main.py with streaming objective=examples/own_loss.py:PredictMels
 
 The trainer supplies resuming, ranks, mixed precision and tracking.
 """

@@ -13,5 +13,5 @@ for run in runs:
     print(f"run {run._id}: learning rate {run.config['learning_rate']}, result {run.result:.3f}")
 
 best = min(runs, key=lambda run: run.result)
-updates = {"checkpoint": best._id, "corpus": shared.get("corpus"), "probe.baselines": False}
+updates = {"checkpoint": best._id, "corpus": shared.get("corpus"), "layer": "voice", "probe.baselines": False}
 print("speaker accuracy:", ex.run("probe", config_updates=updates).result)

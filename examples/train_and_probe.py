@@ -17,7 +17,7 @@ class PrintLoss(Tracker):
 config = load_config(*sys.argv[1:])
 trained = train(config, folder="my-run", tracker=PrintLoss())
 
-source = NetworkSource(trained.model)
+source = NetworkSource(trained.model, trained.model.speaker_layer)
 probes = Probes(load_corpus(config.corpus, config.audio_root, config.data), settings=config.probe)
 report = probes.score(source, beside=baselines(source))
 for name, row in report.probes.items():

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 
 from .audio import Mixer, check_rate, read_audio, to_model_rate
 from .errors import InputError
-from .layers.convolution import for_short_chunks
 from .settings import FRAME, SAMPLE_RATE, Layer
 
 SAMPLES_AT_ONCE = 30 * SAMPLE_RATE  # over the whole batch; bounds memory
@@ -124,9 +123,9 @@ class Extractor(nn.Module):
         """Start a new recording that arrives in chunks."""
         if not self.streams:
             raise InputError(
-                "this model looks at the whole utterance, so it cannot stream. Train one that can `with streaming`"
+                "this model looks at the whole utterance and cannot stream: the recipe `streaming` can"
             )
-        return Stream(BatchStream(for_short_chunks(self), layer), sample_rate)
+        return Stream(BatchStream(self, layer), sample_rate)
 
 
 @contextmanager

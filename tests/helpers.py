@@ -24,7 +24,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SPEECH = ROOT.parent / "shared" / "speech"
 needs_speech = pytest.mark.skipif(not SPEECH.exists(), reason="no real speech beside the checkout")
 
-SMALL = ["model.width=16", "model.context_dim=16", "loss.feedforward=32", "data.window=5120"]
+# Most tests run on the recipe that streams, which has one phase. STUDENT gives the default in small.
+SMALL = ["streaming", "model.width=16", "model.context_dim=16", "loss.feedforward=32", "data.window=5120"]
 TINY = [
     *SMALL,
     "model.voice_dim=8",
@@ -35,8 +36,18 @@ TINY = [
     "validation.windows=16",
     "validation.figures=false",
 ]
+STUDENT = [
+    "default",
+    "model.voice_dim=0",
+    "model.student_width=16",
+    "model.student_layers=2",
+    "model.clusters=12",
+    "model.voice_components=4",
+    "model.embedding_dim=10",
+]
 VARIANTS = {
-    "default": [],
+    "streaming": [],
+    "convolution": ["model.context=convolution", "model.context_layers=3"],
     "paper": ["paper"],
     "modified": ["modified"],
     "transformer": [

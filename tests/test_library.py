@@ -29,7 +29,7 @@ from tests.helpers import (
     write_corpus,
 )
 
-UPDATES = dict(word.split("=") for word in TINY)
+UPDATES = dict(word.split("=") for word in TINY[1:])
 OWN_LOSS = f"objective={ROOT}/examples/own_loss.py:PredictMels"
 
 
@@ -178,6 +178,6 @@ def test_your_own_encoder_trains_and_extracts(train, cpc, refused):
 def test_the_example_programs_run(example, text):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     with launched(
-        *TINY, "max_steps=3", runner=["-m"], program=f"examples.{example}", env=environment
+        *TINY[1:], "max_steps=3", runner=["-m"], program=f"examples.{example}", env=environment
     ) as process:
         assert text in finished(process)

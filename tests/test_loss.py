@@ -133,7 +133,7 @@ def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls(drop):
     first, second = (drop(ones.clone(), 0.1) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.005)
     assert first.mean().item() == pytest.approx(1, abs=0.005)
-    for one, other in [(first, second), (first[0], first[1])]:
+    for one, other in [(first, second), (first[0], first[1]), (first[:, 1:], first[:, :-1])]:
         assert ((one == 0) & (other == 0)).float().mean() == pytest.approx(0.01, abs=0.002)
     torch.testing.assert_close(torch.autograd.grad(first.sum(), ones)[0], first.detach())
 

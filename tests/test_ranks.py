@@ -10,6 +10,7 @@ import torch
 
 from tests.helpers import (
     ROOT,
+    STUDENT,
     TINY,
     curve,
     finished,
@@ -37,17 +38,20 @@ def patched_main(patch):
     return "patched.py"
 
 
-def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train):
+@pytest.mark.parametrize("recipe", [[], pytest.param([*STUDENT, "optim.muon=0"], marks=pytest.mark.slow)])
+def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train, recipe):
     write_corpus(speakers=2, each=2)  # fewer files than ranks x batch
     program = patched_main("torch.save(self.objective.state_dict(), f'rank{rank}.pt')")
-    words = ["corpus=corpus", "max_steps=12", "log_every=4"]
+    words = [*recipe, "corpus=corpus", "max_steps=12", "log_every=4"]
     with launched("with", *TINY, *words, "seed=None", runner=torchrun(), program=program) as process:
         assert finished(process).count("Results are in") == 1
     assert os.listdir("logs") == ["1"] and same(torch.load("rank0.pt"), torch.load("rank1.pt"))
 
     train(*words, f"seed={read(1, 'config')['seed']}", "optim.accumulate=2")
+    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-3 if recipe else 1e-5)
+    if recipe:
+        return
     torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)
-    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-5)
     train(*words, "init_from=logs/1/last.safetensors")
     for name in ("loss.valid", "accuracy.valid"):
         assert curve(3, name)[0] == curve(1, name)[12]

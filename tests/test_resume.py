@@ -21,6 +21,7 @@ from cpc_speech.training.schedule import Progress
 from cpc_speech.training.state import TrainingState
 from tests.helpers import (
     ROOT,
+    STUDENT,
     TINY,
     curve,
     finished,
@@ -58,6 +59,9 @@ def assert_ends_alike(first, second):
         (EVERYTHING, 13, signal.SIGTERM),
         (["precision=fp16", "validation.best_is=max"], 10, signal.SIGUSR1),
         (["modified", "precision=bf16"], 7, signal.SIGTERM),
+        (STUDENT, 3, signal.SIGTERM),
+        ([*STUDENT, "precision=bf16"], 8, signal.SIGTERM),
+        ([*STUDENT, *EVERYTHING], 17, signal.SIGTERM),
     ],
 )
 def test_a_stopped_run_resumes_bit_for_bit(train, cpc, stop_after, words, step, number):

@@ -10,13 +10,14 @@ import torch
 from cpc_speech.configs.schema import OptimSettings, ValidationSettings
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
+from cpc_speech.model.errors import InputError
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.training import hardware
+from cpc_speech.training import hardware, setup
 from cpc_speech.training.hardware import Hardware
 from cpc_speech.training.memory import largest_that_fits
 from cpc_speech.training.schedule import learning_rate
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.stepper import Stepper, is_out_of_memory
 from tests.helpers import (
     SPEECH,
     VARIANTS,
@@ -49,11 +50,12 @@ def test_the_demo_learns_and_leaves_its_records(trained):
     )
 
 
+@pytest.mark.slow
 @needs_speech
 def test_real_speech_is_learned(cpc):
-    cpc("train", f"corpus={SPEECH / 'dev-clean'}", "num_epochs=2", "seed=0", "validation.figures=false")
+    cpc("train", f"corpus={SPEECH / 'dev-clean'}", "max_steps=150", "seed=0", "validation.figures=false")
     before, after = curve(1, "speaker.accuracy").values()
-    assert read(1, "run")["result"] < 0.85 * curve(1, "loss.valid_chance")[0] and after > before
+    assert read(1, "run")["result"] < 0.85 * curve(1, "loss.valid_chance")[150] and after > before + 0.1
 
 
 @pytest.mark.parametrize(
@@ -176,11 +178,12 @@ def gradient(batches, stepper=None):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_bad_step_leaves_weights_and_optimiser_untouched(precision):
-    stepper = stepper_of(precision)
+    stepper = stepper_of(precision, muon=5, weight_decay=0.1)
     stepper.step(0, {0: batch_of(0)}, 1e-2)
 
     def state():
-        moments = [value for state in stepper.optimiser.state.values() for value in state.values()]
+        moments = [value for state in stepper.optimiser.adam.state.values() for value in state.values()]
+        moments += stepper.optimiser.momenta
         return torch.cat([tensor.detach().flatten() for tensor in [*stepper.weights, *moments]])
 
     before, bad = state(), batch_of(1)
@@ -200,8 +203,8 @@ def test_out_of_memory_splits_the_batch_and_loses_nothing():
     batches, stepper = {0: batch_of(0, 2), 1: batch_of(1, 7)}, stepper_of(clip=None)
     backward = stepper.backward
 
-    def limited(audio, *rest):
-        totals = backward(audio, *rest)  # the gradients are spoiled before it fails
+    def limited(share, audio, *rest):
+        totals = backward(share, audio, *rest)  # the gradients are spoiled before it fails
         if len(audio) > 2:
             torch.empty(2**60)
         return totals
@@ -238,5 +241,48 @@ def test_auto_precision_is_bf16_only_where_native(monkeypatch, native):
     assert hardware.choose_hardware("cpu", "auto").precision == ("bf16" if native else "fp32")
 
 
-def test_init_from_needs_the_same_network(refused, trained):
-    assert "init_from has model.width=48" in refused("train", f"init_from={trained}")
+def test_init_from_brings_its_network_and_refuses_another(cpc, refused, trained):
+    assert "has model.width=48" in refused("train", f"init_from={trained}", "model.width=8")
+    cpc("train", f"init_from={trained}", "max_steps=1", "validation.figures=false")
+    assert read(1, "config")["model"] == read(trained, "config")["model"]
+
+
+def test_muon_matches_pytorchs_own():
+    stepper = stepper_of(muon=1, weight_decay=0.1)
+    weight = stepper.objective.model.contexts["main"].rnn.weight_hh_l0
+    twin = torch.nn.Parameter(start := weight.detach().clone()).clone().detach().requires_grad_()
+    theirs = torch.optim.Muon([twin], 0.01, 0.1, momentum=0.9, ns_steps=4)
+    for step in range(3):
+        stepper.step(step, {step: batch_of(step)}, 0.01)
+        twin.grad = weight.grad.clone()
+        theirs.step()
+    assert (weight - twin).norm() < 0.05 * (weight - start).norm()  # theirs rounds to bf16
+
+
+def test_an_unusable_gpu_is_said_and_mps_is_never_chosen_unasked(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    Path("nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: A card (UUID: 1)'\n")
+    Path("nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    with pytest.raises(InputError, match="cannot use"):
+        hardware.choose_hardware("auto")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert hardware.choose_hardware("auto").device.type == "cpu"
+
+
+def test_workers_share_the_cores_of_their_own_node(monkeypatch):
+    monkeypatch.setattr(setup, "cores", lambda: 32)
+    for name, value in {"WORLD_SIZE": "64", "LOCAL_WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    assert setup.worker_count(None, Hardware(torch.device("cuda"), "bf16")) == 7
+
+
+@pytest.mark.parametrize(
+    "text", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"]
+)
+def test_each_librarys_out_of_memory_is_recognised(text):
+    assert is_out_of_memory(RuntimeError(f"error: {text}")) and not is_out_of_memory(
+        RuntimeError("illegal access")
+    )

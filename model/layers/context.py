@@ -19,7 +19,10 @@ State = Any
 
 def has_native_bf16() -> bool:
     """Whether this CPU multiplies bfloat16 in hardware, and PyTorch may use that."""
-    return torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return (
+        bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
 
 
 class Recurrent(nn.Module):

@@ -1,17 +1,11 @@
 """The encoder's convolution, in the several forms that suit different devices and inputs."""
 
-import copy
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor, nn
 from torch.backends.cpu import get_cpu_capability
 from torch.nn import functional as F
 
 from .winograd import ReluConv
-
-Network = TypeVar("Network", bound=nn.Module)
-USUAL_ROWS = 64  # guides the layout; any number works
 
 
 class StridedConv(nn.Module):
@@ -61,25 +55,3 @@ class StridedConv(nn.Module):
         padded = F.pad(x, (0, 0, (self.stride + 1) // 2, self.stride // 2))
         folded = padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
         return folded[:, :-1], folded[:, 1:]
-
-
-class PackedConv(nn.Module):
-    """A trained `StridedConv` laid out for oneDNN, which otherwise does that at every call."""
-
-    def __init__(self, conv: StridedConv) -> None:
-        super().__init__()
-        self.conv = conv
-        self.packed = torch.ops.mkldnn._reorder_linear_weight(conv.weight.detach().flatten(1), USUAL_ROWS)
-
-    def forward(self, x: Tensor) -> Tensor:
-        patches = torch.cat(self.conv.taps(x.relu()), 2)
-        return torch.ops.mkldnn._linear_pointwise(patches, self.packed, self.conv.bias, "none", [], "")
-
-
-def for_short_chunks(network: Network) -> Network:
-    """The network with its convolutions packed, if that helps. It shares all other weights."""
-    convs = [m for m in network.modules() if isinstance(m, StridedConv) and m.weight.is_cpu and not m.first]
-    if not convs or not torch.backends.mkldnn.is_available():
-        return network
-    shared: dict[int, Any] = {id(tensor): tensor for tensor in (*network.parameters(), *network.buffers())}
-    return copy.deepcopy(network, shared | {id(conv): PackedConv(conv) for conv in convs})

@@ -1,0 +1,148 @@
+import re
+import shlex
+import signal
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from cpc_speech.api import load_finetuned
+from cpc_speech.model.objectives.supervised import Vocabulary
+from tests.helpers import (
+    ROOT,
+    STUDENT,
+    TINY,
+    curve,
+    finished,
+    launched,
+    read,
+    same,
+    table_of,
+    torchrun,
+    weights,
+    write_audio,
+    write_corpus,
+)
+
+HEAD = ["finetune.width=32", "finetune.layers=2", "seed=1", "precision=fp32"]
+LETTERS = dict(zip(["AA", "EH", "IY", "OW", "UW", "M", "R", "Z", "S", "SH"], "аэиоумрзсш", strict=True))
+
+
+@pytest.fixture
+def labelled(demo):
+    """A manifest of the demo corpus, with each utterance's phones, its spelling and its first consonant."""
+    phones = defaultdict(list)
+    for name, *_, phone in map(str.split, (demo / "phones.ctm").read_text().splitlines()):
+        phones[name] += [phone] * (phone != "SIL")
+    lines = ["path\tphones\ttext\tvoice"]
+    for path in sorted(demo.rglob("voice0[0-3]*.flac")):
+        spelling = " ".join(re.findall("....", "".join(LETTERS[phone] for phone in phones[path.stem])))
+        lines.append(f"{path}\t{' '.join(phones[path.stem])}\t{spelling}\t{path.stem[:7]}")
+    Path("labelled.tsv").write_text("\n".join(lines), "utf-8")
+    return "corpus=labelled.tsv"
+
+
+@pytest.mark.parametrize(
+    ("words", "limit"),
+    [
+        (["label=text", "max_steps=120", "learning_rate=5e-3"], 0.3),
+        (
+            [
+                "label=phones",
+                "finetune.targets=tokens",
+                "finetune.frozen=true",
+                "max_steps=120",
+                "learning_rate=5e-3",
+            ],
+            0.3,
+        ),
+        (["label=voice", "max_steps=60", "finetune.mask=0", "finetune.dropout=0", "augment.speed=0"], 0.3),
+    ],
+)
+def test_it_learns_and_predict_gives_the_python_calls_answers(cpc, trained, labelled, words, limit):
+    cpc("finetune", f"checkpoint={trained}", labelled, *HEAD, *words)
+    assert read(1, "run")["result"] == min(curve(1, "error.valid").values()) < limit
+    before, after = (
+        {n: x for n, x in weights(run, "best").items() if n.startswith("model.")} for run in (trained, 1)
+    )
+    assert same(before, after) == ("finetune.frozen=true" in words)
+    out = cpc("predict", "checkpoint=1", labelled, "out=out").out
+    table, lines = table_of("labelled.tsv"), Path("out/predictions.tsv").read_text("utf-8").splitlines()
+    assert (
+        len(lines) == 48 and lines[5] == f"{table.id[5]}\t{load_finetuned('logs/1').predict(table.read(5))}"
+    )
+    assert float(re.search(r"Error in \w+: ([\d.]+)%", out)[1]) < 100 * limit
+
+
+def test_error_rates_count_edits():
+    errors = Vocabulary(label="text", kind="characters").errors(
+        ["the cat", "e\u0301"], ["the  bats", "\u00e9"]
+    )
+    assert errors == {"error": (2, 9), "error.words": (1, 3)}
+
+
+def test_it_resumes_bit_for_bit_from_scratch(cpc, refused, labelled, stop_after):
+    words = [labelled, *TINY, *STUDENT, *HEAD, "label=text", "max_steps=8"]
+    assert "from scratch" in cpc("finetune", *words).out
+    stop_after(3, signal.SIGTERM)
+    cpc("finetune", *words, status=143)
+    assert "resume it with finetune" in refused("train", "resume=2")
+    cpc("finetune", "resume=2")
+    assert same(weights(1), weights(3))
+    Path("labelled.tsv").write_text(
+        Path("labelled.tsv").read_text("utf-8").replace(LETTERS["M"], "m"), "utf-8"
+    )
+    assert "label has changed" in refused("finetune", "resume=2")
+
+
+@pytest.mark.slow
+def test_two_ranks_equal_one_accumulating(cpc, trained, labelled):
+    words = [
+        f"checkpoint={trained}",
+        labelled,
+        *HEAD,
+        "label=text",
+        "max_steps=4",
+        "optim.muon=0",
+        "finetune.model_rate=0.5",
+    ]
+    with launched("finetune", "with", *words, runner=torchrun()) as process:
+        finished(process)
+    cpc("finetune", *words, "optim.accumulate=2")
+    torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)
+
+
+def test_unusable_transcripts_are_counted_and_named(cpc, refused, trained):
+    files = [*write_corpus(), write_audio("corpus/s0/long.wav", 60)]
+    texts = ["", "a" * 26, *["ab ba"] * 11]
+    Path("a.csv").write_text(
+        "path,text\n" + "".join(f"{file},{text}\n" for file, text in zip(files, texts, strict=True))
+    )
+    words = [f"checkpoint={trained}", "corpus=a.csv"]
+    err = cpc("finetune", *words, *HEAD, "label=text", "max_steps=1").err
+    assert re.search(
+        r"1 utterances whose text is empty: s0u0\n.*too long for the audio: s0u1\n.*59 s: long", err
+    )
+    assert "set label" in refused("finetune", *words) and "no column 'mood'" in refused(
+        "finetune", *words, "label=mood"
+    )
+    assert "has not been fine-tuned" in refused("predict", *words, "out=out")
+
+
+@pytest.mark.slow
+def test_the_tutorials_commands_run(cpc, demo, labelled):
+    Path("recordings").symlink_to(demo)
+    rows = [line.split("\t") for line in Path("labelled.tsv").read_text("utf-8").splitlines()[1:]]
+    text = "".join(
+        f"recordings/{Path(path).relative_to(demo)}\t{spelling}\n" for path, _, spelling, _ in rows
+    )
+    Path("transcripts.tsv").write_text(f"path\ttext\n{text}", "utf-8")
+    commands = re.findall(
+        r"^python main.py (\w+) with (.*)$", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.MULTILINE
+    )
+    assert [name for name, _ in commands] == ["inspect", "train", "finetune", "predict"]
+    for name, words in commands:
+        cpc(name, *shlex.split(re.sub(r"max_minutes=\d+", "max_steps=40", words)))
+    assert len(Path("result/predictions.tsv").read_text("utf-8").splitlines()) == 144
+    assert min(curve(2, "error.valid").values()) < 0.5

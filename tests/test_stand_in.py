@@ -1,0 +1,169 @@
+"""Every command on a stand-in for a GPU, which computes on the CPU but keeps a GPU's rules.
+
+It fails when tensors of two devices meet, when NumPy is handed one of its tensors, and when a
+step reads a value back. It cannot show what CUDA's own kernels, graphs or NCCL do.
+"""
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cpc_speech.training import hardware
+from cpc_speech.training.stepper import Stepper
+from tests.helpers import STUDENT, VARIANTS, read, write_corpus
+
+# The CPU ignores its index, so the stand-in needs no kernels. Tensors are told apart by their storage.
+DEVICE = torch.device("cpu", 1)
+aten = torch.ops.aten
+WAITS = {
+    aten._local_scalar_dense,
+    aten.nonzero,
+    aten.masked_select,
+    aten._unique2,
+    aten.unique_consecutive,
+    aten.bincount,
+}
+CROSSES = {aten.copy_, aten._foreach_copy_, aten._ctc_loss, aten._ctc_loss_backward, aten.set_}
+INDEXES = {aten.index, aten.index_put_, aten.index_put, aten._index_put_impl_}
+
+
+def tensors(*things):
+    return [x for x in tree_leaves(things) if isinstance(x, torch.Tensor) and not x.is_meta]
+
+
+def is_there(x):
+    with torch._C.DisableTorchFunction():
+        return getattr(x.untyped_storage(), "is_on_stand_in", False)
+
+
+def place(x, there):
+    with torch._C.DisableTorchFunction():
+        x.untyped_storage().is_on_stand_in = there
+    return x
+
+
+class Kernels(TorchDispatchMode):
+    """Sees every operation, those of the backward pass too."""
+
+    in_step, count = False, 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kind, inputs = function.overloadpacket, tensors(args, kwargs)
+        there = [x for x in inputs if is_there(x)]
+        if there:
+            self.count += 1
+            here = [
+                x
+                for x in (tensors(args[0], args[2:]) if kind in INDEXES else inputs)
+                if x.ndim and not is_there(x)
+            ]
+            in_backward = torch._C._current_autograd_node() is not None  # its new tensors lose the index
+            assert not here or kind in CROSSES or in_backward, f"{function} mixes devices"
+            by_mask = kind is aten.index and any(x.dtype == torch.bool for x in tensors(args[1]))
+            assert not (self.in_step and (kind in WAITS or by_mask)), f"{function} waits for the device"
+        result = function(*args, **kwargs or {})
+        if there and kind not in CROSSES - {aten._ctc_loss, aten._ctc_loss_backward}:
+            for x in tensors(result):
+                place(x, True)
+        return result
+
+
+class Calls(TorchFunctionMode):
+    """Sees moves between devices, which the CPU would skip."""
+
+    def __init__(self, kernels):
+        super().__init__()
+        self.kernels = kernels
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        is_mine = (
+            bool(args) and isinstance(args[0], torch.Tensor) and not args[0].is_meta and is_there(args[0])
+        )
+        if function == torch.Tensor.device.__get__:
+            return DEVICE if is_mine else function(*args)
+        if function == torch.Tensor.is_cpu.__get__:
+            return not is_mine
+        if is_mine and name in ("cpu", "numpy", "tolist", "__array__"):
+            assert not self.kernels.in_step, f"{name} waits for the device"
+            assert name in ("cpu", "tolist") or kwargs.get("force"), "NumPy was given a tensor of the device"
+            return place(args[0].clone(), False) if name == "cpu" else function(*args, **kwargs)
+        named = [x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)]
+        result = function(*args, **kwargs)
+        if (
+            named
+            and isinstance(result, torch.Tensor)
+            and not result.is_meta
+            and is_there(result) != (named[0] == DEVICE)
+        ):
+            return place(result.clone(), named[0] == DEVICE)
+        return result
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    kernels, step, make = Kernels(), Stepper.step, hardware.Hardware
+
+    def watched(self, *arguments):
+        kernels.in_step = True
+        try:
+            return step(self, *arguments)
+        finally:
+            kernels.in_step = False
+
+    monkeypatch.setattr(Stepper, "step", watched)
+    monkeypatch.setattr(hardware, "Hardware", lambda _, precision: make(DEVICE, precision))
+    with kernels, Calls(kernels):
+        yield kernels
+    assert kernels.count
+
+
+def test_the_stand_in_notices_each_fault(stand_in):
+    x = torch.ones(3).to(DEVICE) * 2
+    assert x.device == DEVICE and (x + torch.arange(3, device=x.device)).cpu().numpy().sum() == 9
+    for fault, message in [(lambda: x + torch.ones(3), "mixes"), (x.numpy, "NumPy")]:
+        with pytest.raises(AssertionError, match=message):
+            fault()
+    stand_in.in_step = True
+    for fault in (lambda: x.sum().item(), lambda: x[x > 0], lambda: bool(x[0]), x.tolist):
+        with pytest.raises(AssertionError, match="waits"):
+            fault()
+
+
+@pytest.mark.parametrize("words", [*VARIANTS.values(), STUDENT], ids=[*VARIANTS, "default"])
+def test_training_validation_and_resuming(stand_in, train, cpc, words):
+    write_corpus()
+    effects = [
+        f"augment.{effect}"
+        for effect in ("pitch=1", "noise_snr=9", "reverb=0.2", "band_reject=500", "time_mask=0.05")
+    ]
+    train(
+        *words,
+        *effects,
+        "corpus=corpus",
+        "max_steps=3",
+        "optim.ema=0.9",
+        f"validation.figures={words is STUDENT}",
+    )
+    cpc("train", "resume=1", "max_steps=4")
+    assert read(2, "info")["device"].startswith("cpu:1")
+
+
+def test_every_command(stand_in, train, cpc):
+    files = write_corpus(seconds=0.5)
+    with open("a.csv", "w") as manifest, open("a.ctm", "w") as phones:
+        manifest.write("path,text\n" + "".join(f"{file},ab {file.stem[-1]}\n" for file in files))
+        for file in files:
+            phones.writelines(f"{file.stem} 1 {n / 10} 0.1 {phone}\n" for n, phone in enumerate("xaxbx"))
+    train(*STUDENT, "corpus=corpus", "max_steps=3")
+    train("corpus=corpus", "max_steps=1")
+    for checkpoint in ("checkpoint=1", "checkpoint=2"):
+        words = [checkpoint, "corpus=a.csv"]
+        cpc("probe", *words, "phones=a.ctm", "probe.decoder_steps=2")
+        cpc("abx", *words, "phones=a.ctm", "abx.baselines=true")
+        for command in ("extract", "embed", "units"):
+            cpc(command, *words, f"out={command}{checkpoint[-1]}")
+    cpc("finetune", "checkpoint=1", "corpus=a.csv", "label=text", "max_steps=2", "log_dir=tuned")
+    cpc("predict", "checkpoint=tuned/1", "corpus=a.csv", "out=out")

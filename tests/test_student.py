@@ -1,0 +1,256 @@
+"""The default recipe: CPC, then a student of its clusters, and a fitted voice layer."""
+
+import shutil
+import signal
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from scipy.fft import dct
+from scipy.stats import multivariate_normal
+from torch.nn import functional as F
+
+from cpc_speech.api import CPC, InputError, Inputs, load_config, load_model, to_onnx
+from cpc_speech.data.split import hold_out
+from cpc_speech.main import main
+from cpc_speech.model import features
+from cpc_speech.model.layers import spectrum, supervector
+from cpc_speech.model.layers.blocks import Blocks
+from cpc_speech.model.objectives.refinement import Refinement, balanced
+from cpc_speech.model.storage import PRETRAINED_FILE, read_model_file
+from cpc_speech.validation.speakers import speaker_pairs
+from tests.helpers import (
+    ROOT,
+    SPEECH,
+    STUDENT,
+    TINY,
+    config_of,
+    curve,
+    needs_speech,
+    read,
+    same,
+    table_of,
+    weights,
+    write_audio,
+    write_corpus,
+)
+
+
+@pytest.fixture(scope="module")
+def refined(tmp_path_factory, demo):
+    logs = tmp_path_factory.mktemp("refined")
+    sizes = [
+        "data.window=16000",
+        "model.voice_components=16",
+        "model.embedding_dim=32",
+        "validation.windows=64",
+    ]
+    main(["with", *TINY, *STUDENT, *sizes, "max_steps=200", "validate_every=20", f"log_dir={logs}"])
+    return logs / "1"
+
+
+def speech(demo):
+    return table_of(demo / "voice03/take0/voice03-take0-1.flac").read(0)
+
+
+def test_each_phase_learns_and_the_best_model_is_of_the_last(refined):
+    phases, loss = curve(refined, "optim.phase"), curve(refined, "loss.valid")
+    config, accuracy = read(refined, "config"), curve(refined, "speaker.accuracy")
+    assert sorted(set(phases.values())) == list(range(1, config["loss"]["rounds"] + 2))
+    assert loss[20] < loss[0] and loss[200] < 0.9 * curve(refined, "loss.valid_chance")[200]
+    assert read_model_file(refined).step == min(
+        (s for s in loss if phases.get(s) == phases[200]), key=loss.get
+    )
+    assert accuracy[200] > accuracy[0]
+
+
+def test_cepstra_match_the_textbook():
+    audio = np.random.default_rng(0).standard_normal(3200) * np.linspace(0.1, 1, 3200)
+    frames = np.lib.stride_tricks.sliding_window_view(np.pad(audio, 120), 400)[::160]
+    power = np.abs(np.fft.rfft(frames * np.hanning(401)[:-1])) ** 2
+    edges = 700 * (10 ** np.linspace(np.log10(1 + 40 / 700), np.log10(1 + 7800 / 700), 42) - 1)
+    filters = np.array([np.interp(np.arange(201) * 40, edges[n : n + 3], [0, 1, 0]) for n in range(40)])
+    mels = power @ filters.T / filters.sum(1)
+    logs = np.log(mels + 5e-4 * mels.mean(0) + 2e-5 * mels.mean())
+    expected = dct(logs - logs.mean(0), norm="ortho")[:, :13] * 0.15 * np.sqrt(np.arange(1, 14))
+    found = spectrum.CentredCepstra(13)(spectrum.Power()(torch.tensor(audio).float()[None]))
+    np.testing.assert_allclose(found[0], expected, atol=1e-3)
+
+
+def test_a_warp_moves_a_tone_by_its_factor():
+    edges = spectrum.mel_edges(40, 40, 7800)
+    warped, plain = spectrum.mel_filters(edges, torch.tensor([[1.2], [1.0]]))
+    assert warped[50].argmax() == plain[60].argmax() != plain[50].argmax() and warped.sum(0).allclose(
+        torch.ones(40)
+    )
+
+
+def test_blocks_match_plain_dilated_convolutions():
+    blocks, x = Blocks(8, 4), torch.randn(2, 30, 8)
+    expected = x
+    for block, dilation in zip(blocks.blocks, (1, 2, 4, 1), strict=True):
+        kernel = block.taps.weight.view(8, 3, 8).mT
+        hidden = F.conv1d(F.layer_norm(expected, [8]).mT, kernel, block.taps.bias, 1, dilation, dilation)
+        expected = expected + block.output(hidden.mT.relu())
+    torch.testing.assert_close(blocks(x, torch.ones(2, 30, 1)), expected)
+
+
+def test_balancing_matches_sinkhorns_algorithm_on_the_real_rows():
+    scores, real = torch.randn(50, 6) + torch.arange(6), (torch.arange(50) < 40).float()
+    expected = scores[:40].softmax(1)
+    for _ in range(2):
+        expected = F.normalize(F.normalize(expected, 1, 0), 1, 1)
+    torch.testing.assert_close(balanced(scores, real, 2 * real), F.pad(2 * expected, (0, 0, 0, 10)))
+
+
+def test_the_voice_layer_matches_a_supervector_computed_frame_by_frame(refined, demo):
+    model, audio = load_model(refined), torch.from_numpy(speech(demo)[:19200])[None]
+    voice = model.voice
+    x, is_speech = (each[0].double().numpy() for each in voice._cepstra(model.power(audio)))
+    x, means, variances, shares = (
+        x[is_speech[:, 0] > 0],
+        *(b.double().numpy() for b in (voice.means, voice.variances, voice.weights)),
+    )
+    densities = np.array(
+        [w * multivariate_normal(m, v).pdf(x) for w, m, v in zip(shares, means, variances, strict=True)]
+    )
+    posteriors = densities / densities.sum(0)
+    adapted = (posteriors @ x + supervector.RELEVANCE * means) / (
+        posteriors.sum(1, keepdims=True) + supervector.RELEVANCE
+    )
+    vector = ((adapted - means) * np.sqrt(shares / variances)).ravel()
+    expected = (vector / np.linalg.norm(vector) - voice.centre.numpy()) @ voice.axes.numpy()
+    np.testing.assert_allclose(voice(model.power(audio))[0, 7], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("layer", ["phones", "voice", "context"])
+def test_gain_does_not_matter_and_onnx_agrees(refined, demo, layer):
+    model, audio = load_model(refined), speech(demo)
+    session = onnxruntime.InferenceSession(to_onnx(model, layer))
+    for samples in (len(audio), 4801):
+        expected = model.features(audio[:samples], layer=layer)
+        assert expected.shape == (samples // 160, model.dim(layer))
+        np.testing.assert_allclose(model.features(audio[:samples] / 30, layer=layer), expected, atol=1e-3)
+        exported = session.run(None, {"audio": np.stack([audio[:samples]] * 3)})[0]
+        np.testing.assert_allclose(exported[2], expected, atol=2e-3)
+    for samples in (0, 159, 160, 481):
+        assert len(model.features(np.zeros(samples), layer=layer)) == samples // 160
+
+
+def test_padding_changes_no_hidden_state(refined, demo):
+    model, audio = load_model(refined), torch.from_numpy(speech(demo)[:9600])
+    batch = torch.stack([F.pad(audio, (0, 6400)), torch.randn(16000)])
+    torch.testing.assert_close(
+        model.hidden(batch)[0, :30], model.hidden(F.pad(audio, (0, 640))[None])[0, :30], atol=1e-4, rtol=0
+    )
+
+
+def test_extract_equals_the_python_call_in_pieces_too(cpc, refined, monkeypatch):
+    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 24_000)
+    files = [
+        write_audio(f"corpus/{n}.flac", seconds, seed=n) for n, seconds in enumerate([0.005, 1.01, 4.21])
+    ]
+    for command, out in (("extract", "frames"), ("embed", "voices")):
+        cpc(command, f"checkpoint={refined}", "corpus=corpus", f"out={out}")
+    model = load_model(refined)
+    for file in files:
+        np.testing.assert_allclose(
+            np.load(f"frames/{file.stem}.npy"), model.features(file, layer="phones"), atol=1e-4
+        )
+        np.testing.assert_allclose(np.load(f"voices/{file.stem}.npy"), model.embed(file), atol=1e-4)
+    with pytest.raises(InputError, match="`streaming`"):
+        model.stream()
+    assert (
+        "model voice"
+        in cpc("probe", f"checkpoint={refined}", "probe.max_frames=1000", "probe.baselines=false").out
+    )
+
+
+def test_a_run_stopped_before_its_student_gives_no_untrained_features(train, cpc, refused, stop_after):
+    stop_after(2, signal.SIGTERM)
+    train(*STUDENT, "max_steps=50", status=143)
+    write_corpus()
+    assert "[frames, 16]" in cpc("extract", "checkpoint=1", "corpus=corpus", "out=out").out
+    assert "has not trained" in refused(
+        "extract", "checkpoint=1", "corpus=corpus", "out=other", "layer=phones"
+    )
+
+
+def test_it_trains_without_speakers_and_on_from_a_student(train, cpc, refined):
+    for number in range(6):
+        write_audio(f"corpus/{number}.wav", 0.2 + number / 4, seed=number)
+    train(*STUDENT, "corpus=corpus", "max_steps=6", "precision=fp16")
+    assert "speaker.accuracy" not in read(1, "metrics") and load_model("logs/1").is_trained("phones")
+    cpc("train", f"init_from={refined}", "corpus=corpus", "max_steps=3", "validation.figures=false")
+    before, after = (
+        {name: x for name, x in weights(run).items() if name.startswith("model.contexts")}
+        for run in (refined, 2)
+    )
+    assert same(before, after) and curve(2, "optim.phase")[1] == 2
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        *(f"loss.{word}" for word in ("softness=0.2", "warp=0", "colour=0", "mask=0", "unmasked_weight=0.9")),
+        *(
+            f"model.{word}"
+            for word in ("student_attention=false", "student_cepstra=13", "detail_cepstra=5", "detail_gain=1")
+        ),
+        *(f"model.{word}" for word in ("hidden_gain=0", "posterior_temperature=1")),
+    ],
+)
+def test_each_setting_has_an_effect(word):
+    def outcome(*words):
+        torch.manual_seed(0)
+        config, audio = (
+            config_of(*STUDENT, *words),
+            torch.randn(2, 5120) * torch.rand(2, 32).repeat_interleave(160, 1),
+        )
+        objective = Refinement(CPC(config.model), config.loss)
+        objective.begin_phase(1, lambda *_: [audio], 0)
+        loss = objective(Inputs(audio, torch.full((2,), 5120), torch.zeros(2)))["loss"]
+        return loss[0].item(), objective.model(audio).abs().sum().item()
+
+    assert outcome() == outcome() != outcome(word)
+
+
+def test_the_large_recipe_builds():
+    config = load_config("large")
+    assert CPC(config.model).features(np.ones(800), layer="phones").shape == (5, 1037)
+
+
+def test_speakers_are_tested_on_other_recordings(demo):
+    pairs = speaker_pairs(*hold_out(table_of(demo)), limit=5)
+    assert len(pairs) == 5 and not any(set(enrol.recording) & set(test.recording) for enrol, test in pairs)
+
+
+def test_format_2_files_still_open(cpc):
+    shutil.copytree(ROOT / "tests/fixtures/format-2/run", "logs/1")
+    write_corpus()
+    model, expected = load_model("logs/1"), np.load(ROOT / "tests/fixtures/format-2/features.npy")
+    found = np.concatenate([model.features("corpus/s0/s0u0.wav", layer=layer) for layer in model.layers], 1)
+    np.testing.assert_allclose(found[::25], expected, atol=1e-3)
+    assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
+
+
+def test_pretrained_is_small_and_works_with_no_run(cpc):
+    write_corpus(speakers=1)
+    for command in ("extract", "embed", "units"):
+        cpc(command, "checkpoint=pretrained", "corpus=corpus", f"out={command}")
+    assert PRETRAINED_FILE.stat().st_size < 12e6 and np.load("extract/s0u0.npy").shape[1] <= 512
+
+
+@pytest.mark.slow
+@needs_speech
+def test_pretrained_beats_standardised_mfcc_on_speakers_it_never_saw(cpc):
+    words = [
+        f"corpus={SPEECH / 'dev-clean'}",
+        f"phones={SPEECH / 'phones.ctm'}",
+        "abx.max_group=2",
+        "abx.max_x_speakers=1",
+    ]
+    cpc("abx", "checkpoint=[pretrained, standardised_mfcc]", *words)
+    ours, mfcc = read(1, "abx")["errors"].values()
+    assert ours["within"] < mfcc["within"] and ours["across"] < 0.7 * mfcc["across"]
