@@ -8,10 +8,11 @@ model:
   norm: true
   context: convolution
   context_dim: 128
-  context_layers: 3
-  student_layers: 6
+  context_layers: 2
+  student_layers: 5
   student_attention: true
 loss:
+  predictor: convolution
   steps: 6
   offset: 1
   negatives_from: window

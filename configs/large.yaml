@@ -8,19 +8,21 @@ model:
   norm: true
   context: convolution
   context_dim: 256
-  context_layers: 4
+  context_layers: 2
   student_layers: 10
   student_attention: true
   student_width: 512
   clusters: 512
 loss:
+  predictor: convolution
   steps: 6
   offset: 1
   negatives: 256
   negatives_from: window
   target_dim: 64
   temperature: 8
-  cpc_share: 0.3
+  mask: 0.5
+  unmasked_weight: 0.1
 data:
   window: 64000
 batch_size: 128

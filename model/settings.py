@@ -71,7 +71,7 @@ class ModelSettings(Settings):
     """added to the mel energies before their logarithm"""
     student_layers: int = Field(0, ge=0, le=64)
     """depth of a student that learns clusters after CPC and gives the layer phones; 0 is CPC alone"""
-    student_width: int = Field(192, ge=1, le=8192)
+    student_width: int = Field(128, ge=1, le=8192)
     """its channels"""
     student_attention: bool = False
     """give it one layer of attention"""
@@ -83,7 +83,7 @@ class ModelSettings(Settings):
     """softens its posteriors in the layer phones"""
     hidden_gain: NonNegativeFloat = 0.5
     """the length of its hidden state in that layer, where the posteriors have length 1"""
-    detail_gain: NonNegativeFloat = 0.35
+    detail_gain: NonNegativeFloat = 0.5
     """the length of the cepstra there"""
     detail_cepstra: int = Field(13, ge=1, le=40)
     """their number"""
@@ -148,8 +148,8 @@ class ModelSettings(Settings):
 
 
 class LossSettings(Settings):
-    predictor: Literal["linear", "transformer", "shared_transformer"] = "linear"
-    """one linear map per step, one transformer layer per step, or one layer shared by linear maps"""
+    predictor: Literal["linear", "convolution", "transformer", "shared_transformer"] = "linear"
+    """a linear map per step, alone or after one shared layer; transformer is one such layer per step"""
     steps: int = Field(12, ge=1, le=256)
     """how many future positions are predicted"""
     offset: NonNegativeInt | Literal["auto"] = 0
@@ -168,9 +168,9 @@ class LossSettings(Settings):
     """a transformer predictor's learned relative positions, as in CPC_audio; 0 is PyTorch's layer"""
     dropout: float = Field(0, ge=0, lt=1)
     """dropout on a linear predictor's input, or within a transformer predictor"""
-    cpc_share: float = Field(0.2, gt=0, lt=1)
+    cpc_share: float = Field(0.3, gt=0, lt=1)
     """with a student: the share of the run that CPC takes first"""
-    rounds: int = Field(4, ge=1, le=64)
+    rounds: int = Field(3, ge=1, le=64)
     """the student's rounds, each with new clusters"""
     softness: float = Field(0.05, ge=0.02)
     """the temperature of its targets, which are cosines to the clusters"""

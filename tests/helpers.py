@@ -47,7 +47,7 @@ STUDENT = [
 ]
 VARIANTS = {
     "streaming": [],
-    "convolution": ["model.context=convolution", "model.context_layers=3"],
+    "convolution": ["model.context=convolution", "model.context_layers=3", "loss.predictor=convolution"],
     "paper": ["paper"],
     "modified": ["modified"],
     "transformer": [

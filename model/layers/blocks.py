@@ -61,7 +61,9 @@ class Attention(nn.Module):
         # Bounded, since weights too small for a normal number slow a CPU down.
         penalty = (self.slopes * (times[:, None] - times).abs()).clamp(max=LARGEST_PENALTY).to(query.dtype)
         bias = (real.mT[:, None].to(query.dtype) - 1) * 1e4 - penalty
-        attended = F.scaled_dot_product_attention(query, key, value, bias)
+        attended = (query * HEAD**-0.5 @ key.mT + bias).softmax(
+            3
+        ) @ value  # on a CPU, faster than the fused kernel
         return self.output(attended.transpose(1, 2).flatten(2))
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from ..errors import InputError
 from ..settings import HEADS, LossSettings
+from .blocks import Block, normalise
 from .dropout import DroppedReluProduct, dropout
 
 
@@ -16,12 +17,26 @@ class LinearPredictor(nn.Module):
 
     def __init__(self, dim: int, target_dim: int, settings: LossSettings) -> None:
         super().__init__()
-        self.steps, self.rate = settings.steps, settings.dropout if settings.predictor == "linear" else 0.0
+        self.steps, self.rate = (
+            settings.steps,
+            0.0 if "transformer" in settings.predictor else settings.dropout,
+        )
         self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
         predictions = self.maps(dropout(context, self.rate * self.training))
         return predictions.unflatten(2, (self.steps, -1)).transpose(1, 2)
+
+
+class ConvolutionPredictor(nn.Module):
+    """One causal block before the linear maps, so that the context need not bend to the task."""
+
+    def __init__(self, dim: int, target_dim: int, settings: LossSettings) -> None:
+        super().__init__()
+        self.block, self.maps = Block(dim, number=2), LinearPredictor(dim, target_dim, settings)
+
+    def forward(self, context: Tensor) -> Tensor:
+        return self.maps(normalise(context + self.block(F.pad(context, (0, 0, 2 * self.block.dilation, 0)))))
 
 
 class StackedLinear(nn.Module):
@@ -132,6 +147,7 @@ class SharedTransformerPredictor(nn.Module):
 
 PREDICTORS = {
     "linear": LinearPredictor,
+    "convolution": ConvolutionPredictor,
     "transformer": TransformerPredictor,
     "shared_transformer": SharedTransformerPredictor,
 }
