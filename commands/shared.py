@@ -65,7 +65,7 @@ def open_corpus(config: Config) -> Corpus:
 
 def open_phones(config: Config, corpus: Corpus) -> Alignments | None:
     """The demo corpus brings its own."""
-    path = config.phones or (None if config.corpus else demo_corpus(config.data.cache) / "phones.ctm")
+    path = config.phones or (None if config.corpus else demo_corpus(config.data) / "phones.ctm")
     return read_alignments(Path(path), corpus.table) if path else None
 
 

@@ -29,6 +29,8 @@ class DataSettings(Settings):
     """the number that a manifest gives to a file's first channel; None goes by its values"""
     decode_once: bool | None = None
     """keep decoded audio in cache_dir (115 MB per hour); None does so for compressed files, such as MP3"""
+    demo_version: int = Field(1, ge=0, le=1)
+    """of the demo corpus; runs of format 1 were trained on 0"""
     cache_dir: Location | None = None
     """for scans, decoded audio and the demo corpus; None is the user's cache folder"""
 

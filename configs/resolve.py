@@ -137,7 +137,8 @@ def read_file(word: str) -> Flat:
 def as_stored(stored: Flat) -> Flat:
     """A run's settings. Those that were added since it ran are neutral."""
     neutral = flatten(Config().model_dump())
-    return {key: neutral[key] for key in recipe("default")} | stored | {"resume": None, "start_epoch": None}
+    before = {key: neutral[key] for key in recipe("default")} | {"data.demo_version": 0}
+    return before | stored | {"resume": None, "start_epoch": None}
 
 
 def _read_yaml(path: Path) -> Flat:

@@ -92,7 +92,7 @@ def load_corpus(
 def read_corpus(sources: str | list[str] | None, audio_root: str | None, settings: DataSettings) -> Contents:
     if sources is None:
         log.info("No corpus was given: using the SYNTHETIC demo corpus, which is not real speech.")
-        sources = str(demo_corpus(settings.cache))
+        sources = str(demo_corpus(settings))
     if audio_root and not os.path.isdir(audio_root):
         raise InputError(f"audio_root {audio_root} is not a folder")
     paths = [Path(source) for source in ([sources] if isinstance(sources, str) else sources)]

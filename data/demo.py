@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from cpc_speech.configs.data import DataSettings
 from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 
 SPEAKERS, RECORDINGS, UTTERANCES, WORDS = 12, 3, 4, 9
-VOCABULARY, TIMBRE_TAPS = 24, 16
+VOCABULARY, TIMBRE_TAPS, TIMBRE = 24, 16, 0.02
 # Resonances in Hz, and how much of the source is voiced.
 VOWELS = {
     "AA": ((730, 1090, 2440), 1.0),
@@ -29,24 +30,28 @@ CONSONANTS = {
 PHONES = VOWELS | CONSONANTS
 
 
-def demo_corpus(cache: Path, seed: int = 0) -> Path:
+def demo_corpus(settings: DataSettings) -> Path:
     """The folder of the corpus, made on first use. Its labels are in `phones.ctm` there."""
-    folder = cache / f"demo-{seed}"
+    cache, version = settings.cache, settings.demo_version
+    folder = cache / f"demo-{version}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
-            _synthesise(Path(scratch, "demo"), np.random.default_rng(seed))
+            _synthesise(Path(scratch, "demo"), np.random.default_rng(0), version)
             with suppress(OSError):  # another launch got there first
                 Path(scratch, "demo").rename(folder)
     return folder
 
 
-def _synthesise(folder: Path, random: np.random.Generator) -> None:
+def _synthesise(folder: Path, random: np.random.Generator, version: int) -> None:
     words = [[str(random.choice(list(kind))) for kind in (CONSONANTS, VOWELS) * 2] for _ in range(VOCABULARY)]
     labels = []
     for speaker in range(SPEAKERS):
         pitch, tract, tilt = random.uniform((90, 0.85, 0.6), (250, 1.15, 0.95))
         timbre = random.standard_normal(TIMBRE_TAPS)  # a colouring of this voice alone
+        if version:  # voices so alike that telling them apart takes learning
+            pitch, tract, tilt = 160 + (pitch - 170) / 4, 1 + (tract - 1) / 2, 0.8
+            timbre = TIMBRE * timbre + (np.arange(TIMBRE_TAPS) == TIMBRE_TAPS // 2)
         for recording in range(RECORDINGS):
             place = folder / f"voice{speaker:02d}" / f"take{recording}"
             place.mkdir(parents=True)

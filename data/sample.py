@@ -13,7 +13,7 @@ from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME
 
-BATCH = 8
+BATCH = 8  # windows that are scored together, and so give one another negatives
 FRAMES_PER_WINDOW = 16
 
 
@@ -43,7 +43,9 @@ class Sample:
         return torch.cat(picked).numpy()
 
 
-def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speaker: bool = False) -> Sample:
+def sample_windows(
+    tables: list[Table], shape: WindowShape, count: int, by_speaker: bool = False, together: int = BATCH
+) -> Sample:
     """Up to `count` windows of each table, always the same ones."""
     windows = []
     problems: dict[str, str] = {}
@@ -65,7 +67,7 @@ def sample_windows(tables: list[Table], shape: WindowShape, count: int, by_speak
         alike = [window for window in windows if window[0].audio.shape[1] == size]
         speakers += [speaker for _, speaker in alike]
         audio, lengths, numbers = (torch.cat([batch[column] for batch, _ in alike]) for column in range(3))  # type: ignore[misc]
-        batches += zip(audio.split(BATCH), lengths.split(BATCH), numbers.split(BATCH), strict=True)
+        batches += zip(audio.split(together), lengths.split(together), numbers.split(together), strict=True)
     return Sample(batches, np.array(speakers), problems)
 
 

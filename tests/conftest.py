@@ -41,7 +41,7 @@ def cpc(capsys):
         capsys.readouterr()
         code = _run([command, "with", *words])
         result = Result(*capsys.readouterr())
-        assert code == status, result
+        assert code == status, result.err or result.out
         return result
 
     return run
@@ -69,7 +69,7 @@ def refused(cpc, tmp_path):
 
 @pytest.fixture(scope="session")
 def demo(isolated):
-    return demo_corpus(DataSettings().cache)
+    return demo_corpus(DataSettings())
 
 
 @pytest.fixture(scope="session")

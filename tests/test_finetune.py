@@ -55,7 +55,7 @@ def labelled(demo):
                 "max_steps=120",
                 "learning_rate=5e-3",
             ],
-            0.3,
+            0.6,
         ),
         (["label=voice", "max_steps=60", "finetune.mask=0", "finetune.dropout=0", "augment.speed=0"], 0.3),
     ],

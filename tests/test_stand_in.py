@@ -47,7 +47,7 @@ def place(x, there):
 class Kernels(TorchDispatchMode):
     """Sees every operation, those of the backward pass too."""
 
-    in_step, count = False, 0
+    in_step, is_composite, count = False, False, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kind, inputs = function.overloadpacket, tensors(args, kwargs)
@@ -60,7 +60,9 @@ class Kernels(TorchDispatchMode):
                 if x.ndim and not is_there(x)
             ]
             in_backward = torch._C._current_autograd_node() is not None  # its new tensors lose the index
-            assert not here or kind in CROSSES or in_backward, f"{function} mixes devices"
+            assert not here or kind in CROSSES or in_backward or self.is_composite, (
+                f"{function} mixes devices"
+            )
             by_mask = kind is aten.index and any(x.dtype == torch.bool for x in tensors(args[1]))
             assert not (self.in_step and (kind in WAITS or by_mask)), f"{function} waits for the device"
         result = function(*args, **kwargs or {})
@@ -90,6 +92,9 @@ class Calls(TorchFunctionMode):
             assert not self.kernels.in_step, f"{name} waits for the device"
             assert name in ("cpu", "tolist") or kwargs.get("force"), "NumPy was given a tensor of the device"
             return place(args[0].clone(), False) if name == "cpu" else function(*args, **kwargs)
+        if is_mine and name == "__deepcopy__":
+            return place(function(*args), True)
+        self.kernels.is_composite = name == "scaled_dot_product_attention"  # makes a mask of its own
         named = [x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)]
         result = function(*args, **kwargs)
         if (
@@ -165,5 +170,5 @@ def test_every_command(stand_in, train, cpc):
         cpc("abx", *words, "phones=a.ctm", "abx.baselines=true")
         for command in ("extract", "embed", "units"):
             cpc(command, *words, f"out={command}{checkpoint[-1]}")
-    cpc("finetune", "checkpoint=1", "corpus=a.csv", "label=text", "max_steps=2", "log_dir=tuned")
+    cpc("finetune", "checkpoint=logs/1", "corpus=a.csv", "label=text", "max_steps=2", "log_dir=tuned")
     cpc("predict", "checkpoint=tuned/1", "corpus=a.csv", "out=out")

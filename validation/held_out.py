@@ -94,7 +94,7 @@ class Validator:
     ) -> None:
         self.settings, self.held_out = settings, sample_windows([valid], shape, settings.windows, by_speaker)
         pairs = speaker_pairs(train, valid, settings.speakers)
-        self.speakers = SpeakerTest(pairs, shape, settings.windows) if len(pairs) > 1 else None
+        self.speakers = SpeakerTest(pairs, settings.windows) if len(pairs) > 1 else None
         if self.speakers:
             bad_files.add(self.speakers.enrolled.files | self.speakers.tested.files)
         elif settings.best == "speaker.accuracy":

@@ -11,6 +11,9 @@ from cpc_speech.data.sample import sample_windows
 from cpc_speech.data.split import hold_out
 from cpc_speech.data.table import Table
 from cpc_speech.model.layers.frontend import LogMel
+from cpc_speech.model.settings import FRAME
+
+CROP, CROPS_PER_WINDOW = 32 * FRAME, 3  # longer crops leave a trained model too little to gain
 
 
 def speaker_pairs(train: Table, valid: Table, limit: int) -> list[tuple[Table, Table]]:
@@ -31,10 +34,10 @@ def speaker_pairs(train: Table, valid: Table, limit: int) -> list[tuple[Table, T
 class SpeakerTest:
     """Each crop's mean features go to the speaker whose enrolled mean is nearest by cosine."""
 
-    def __init__(self, pairs: list[tuple[Table, Table]], shape: WindowShape, windows: int) -> None:
-        each = -(-windows // len(pairs))
-        self.enrolled = sample_windows([enrol for enrol, _ in pairs], shape, 2 * each)
-        self.tested = sample_windows([test for _, test in pairs], shape, each)
+    def __init__(self, pairs: list[tuple[Table, Table]], windows: int) -> None:
+        each, shape = -(-CROPS_PER_WINDOW * windows // len(pairs)), WindowShape(CROP, CROP, 0, 0)
+        self.enrolled = sample_windows([enrol for enrol, _ in pairs], shape, 2 * each, together=64)
+        self.tested = sample_windows([test for _, test in pairs], shape, each, together=64)
         self.names = np.unique(self.enrolled.speakers)
 
     def accuracy(self, features: Callable[[Tensor], Tensor]) -> float:

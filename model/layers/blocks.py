@@ -13,14 +13,14 @@ FIRST_GAIN = 0.3  # a new block starts close to the identity
 
 
 def normalise(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:])
+    return F.layer_norm(x, [int(x.shape[-1])])
 
 
 def standardise(x: Tensor, real: Tensor) -> Tensor:
     """Each channel over the real positions of its window. `real` is `[batch, positions, 1]`."""
     weights = real / real.sum(1, keepdim=True).clamp(min=1)
-    centred = x - weights.mT @ x
-    return centred * (weights.mT @ centred.square() + 1e-5).rsqrt()
+    centred = x - weights.transpose(-1, -2) @ x
+    return centred * (weights.transpose(-1, -2) @ centred.square() + 1e-5).rsqrt()
 
 
 class Block(nn.Module):
@@ -60,8 +60,8 @@ class Attention(nn.Module):
         times = torch.arange(positions, device=x.device)
         # Bounded, since weights too small for a normal number slow a CPU down.
         penalty = (self.slopes * (times[:, None] - times).abs()).clamp(max=LARGEST_PENALTY).to(query.dtype)
-        bias = (real.mT[:, None].to(query.dtype) - 1) * 1e4 - penalty
-        attended = (query * HEAD**-0.5 @ key.mT + bias).softmax(
+        bias = (real.transpose(-1, -2)[:, None].to(query.dtype) - 1) * 1e4 - penalty
+        attended = (query * HEAD**-0.5 @ key.transpose(-1, -2) + bias).softmax(
             3
         ) @ value  # on a CPU, faster than the fused kernel
         return self.output(attended.transpose(1, 2).flatten(2))

@@ -55,7 +55,7 @@ def cosine_basis(count: int, bands: int) -> Tensor:
 
 
 def masked_mean(x: Tensor, real: Tensor) -> Tensor:
-    return (real.mT @ x) / real.sum(1, keepdim=True).clamp(min=1)
+    return (real.transpose(-1, -2) @ x) / real.sum(1, keepdim=True).clamp(min=1)
 
 
 def audible(power: Tensor) -> Tensor:

@@ -58,6 +58,5 @@ def _directions(x: Tensor, real: Tensor) -> Tensor:
 
 def _interpolate(x: Tensor, factor: int) -> Tensor:
     """Linearly, from positions to frames. As an image, so that the channels can stay last."""
-    return F.interpolate(x[:, None].permute(0, 3, 1, 2), scale_factor=(1, factor), mode="bilinear")[
-        :, :, 0
-    ].mT
+    image = F.interpolate(x[:, None].permute(0, 3, 1, 2), scale_factor=(1, factor), mode="bilinear")
+    return image[:, :, 0].transpose(1, 2)

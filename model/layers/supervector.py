@@ -18,7 +18,7 @@ EVERY, BLOCK, SPAN = 2, 20, 21  # every second frame counts, in blocks of 20 fra
 QUIET = 0.01  # of the mean energy: frames below it are not speech
 RELEVANCE = 4  # frames that a component must gather before half of its departure is believed
 # Of fitting only.
-FRAMES, ROUNDS, LEAST_VARIANCE = 60_000, 12, 0.02
+FRAMES, ROUNDS = 60_000, 12
 
 
 class Supervector(nn.Module):
@@ -66,7 +66,7 @@ class Supervector(nn.Module):
 
     def _sums(self, x: Tensor, speech: Tensor) -> Tensor:
         """Over the second last axis, per component: the cepstra, then the count."""
-        return (self._posteriors(x) * speech).mT @ F.pad(x, (0, 1), value=1)
+        return (self._posteriors(x) * speech).transpose(-1, -2) @ F.pad(x, (0, 1), value=1)
 
     def _supervectors(self, sums: Tensor) -> Tensor:
         counts = sums[..., -1:]
@@ -94,22 +94,28 @@ class Supervector(nn.Module):
         if len(x) < 2:
             return
         x = x[torch.randint(len(x), (min(len(x), FRAMES),))]
-        spread = x.var(0) + 1e-3
         self.means.copy_(x[torch.randint(len(x), self.means.shape[:1])])
-        self.variances.copy_(spread)
+        self.variances.copy_(x.var(0) + 1e-3)  # narrower components would each claim one voice
         for _ in range(rounds):
             posteriors = self._posteriors(x)
             counts = posteriors.sum(0)[:, None] + 1e-3
             self.weights.copy_(counts / len(x))
             self.means.copy_(posteriors.T @ x / counts)
-            self.variances.copy_(
-                (posteriors.T @ x.square() / counts - self.means.square()).maximum(LEAST_VARIANCE * spread)
-            )
         if rounds:
-            vectors = torch.cat([self._supervectors(self._sums(*batch)) for batch in batches])
-            self.centre.copy_(vectors.mean(0))
-            _, scales, axes = torch.svd_lowrank(vectors - self.centre, rank := min(self.dim, *vectors.shape))
-            # Half whitened: the first axes are the room as much as the voice, and the last are noise.
-            gains = (scales + 1e-3 * scales[0] + 1e-6).rsqrt() * (scales > 1e-3 * scales[0])
-            self.axes.copy_(F.pad(axes * gains * scales[0].sqrt(), (0, self.dim - rank)))
-            self.is_trained.fill_(1)
+            self._fit_axes(batches)
+
+    def _fit_axes(self, batches: list[tuple[Tensor, Tensor]]) -> None:
+        vectors = torch.cat([self._supervectors(self._sums(*batch)) for batch in batches])
+        self.centre.copy_(vectors.mean(0))
+        _, scales, axes = torch.svd_lowrank(vectors.sub_(self.centre), rank := min(self.dim, *vectors.shape))
+
+        def half(x: Tensor, speech: Tensor, which: bool) -> Tensor:
+            is_late = speech.cumsum(1) > speech.sum(1, keepdim=True) / 2
+            return self._supervectors(self._sums(x, speech * (is_late == which))) @ axes
+
+        early, late = (torch.cat([half(*batch, which) for batch in batches]) for which in (False, True))
+        # An axis counts as far as an utterance's two halves agree on it, and is half whitened.
+        agreement = F.cosine_similarity(early - early.mean(0), late - late.mean(0), dim=0).clamp(min=0.01)
+        gains = agreement * (scales[0] / scales.maximum(0.01 * scales[0] + 1e-9)).sqrt()
+        self.axes.copy_(F.pad(axes * gains, (0, self.dim - rank)))
+        self.is_trained.fill_(1)
