@@ -15,7 +15,7 @@ import soundfile
 from cpc_speech.data import decoded
 from cpc_speech.model.audio import AudioError, read_audio
 from cpc_speech.model.errors import InputError
-from tests.helpers import learner_of, same, table_of, weights, write_audio, write_corpus
+from tests.helpers import objective_of, same, table_of, weights, write_audio, write_corpus
 
 
 def sweep(seconds=2.0, rate=16000):
@@ -135,7 +135,7 @@ def test_unusable_files_are_named_and_other_files_counted(cpc):
 
 
 def test_inverted_stereo_gives_the_features_of_one_channel():
-    model, mono = learner_of().model.eval(), sweep()
+    model, mono = objective_of().model.eval(), sweep()
     stereo, expected = np.stack([mono, -mono], 1), model.features(mono)
     soundfile.write("a.wav", stereo, 16000, subtype="FLOAT")
     soundfile.write("a.ogg", stereo, 16000)
@@ -157,7 +157,7 @@ def test_inverted_stereo_gives_the_features_of_one_channel():
 )
 def test_absurd_arrays_are_refused(scale, rate, message):
     with pytest.raises(InputError, match=message):
-        learner_of().model.features(scale * sweep(), rate)
+        objective_of().model.features(scale * sweep(), rate)
 
 
 def test_a_long_file_is_sought_in_when_it_is_not_cached():
