@@ -13,3 +13,5 @@ data:
   window: 20480
 batch_size: 8
 learning_rate: 2e-4
+validation:
+  windows: 64

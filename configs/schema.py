@@ -85,7 +85,7 @@ class AugmentSettings(Settings):
 
 class ValidationSettings(Settings):
     windows: int = Field(128, ge=1, le=100_000)
-    """held-out windows that are scored; speakers are told apart on three times as many short crops"""
+    """held-out windows that are scored; speakers are told apart on twice as many short crops"""
     speakers: int = Field(40, ge=2)
     """the most speakers that the classifier tells apart"""
     figures: bool = True

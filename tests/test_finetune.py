@@ -31,14 +31,14 @@ LETTERS = dict(zip(["AA", "EH", "IY", "OW", "UW", "M", "R", "Z", "S", "SH"], "а
 
 @pytest.fixture
 def labelled(demo):
-    """A manifest of the demo corpus, with each utterance's phones, its spelling and its first consonant."""
+    """A manifest of the demo corpus, with each utterance's phones and its spelling."""
     phones = defaultdict(list)
     for name, *_, phone in map(str.split, (demo / "phones.ctm").read_text().splitlines()):
         phones[name] += [phone] * (phone != "SIL")
-    lines = ["path\tphones\ttext\tvoice"]
+    lines = ["path\tphones\ttext"]
     for path in sorted(demo.rglob("voice0[0-3]*.flac")):
         spelling = " ".join(re.findall("....", "".join(LETTERS[phone] for phone in phones[path.stem])))
-        lines.append(f"{path}\t{' '.join(phones[path.stem])}\t{spelling}\t{path.stem[:7]}")
+        lines.append(f"{path}\t{' '.join(phones[path.stem])}\t{spelling}")
     Path("labelled.tsv").write_text("\n".join(lines), "utf-8")
     return "corpus=labelled.tsv"
 
@@ -57,7 +57,6 @@ def labelled(demo):
             ],
             0.6,
         ),
-        (["label=voice", "max_steps=60", "finetune.mask=0", "finetune.dropout=0", "augment.speed=0"], 0.3),
     ],
 )
 def test_it_learns_and_predict_gives_the_python_calls_answers(cpc, trained, labelled, words, limit):
@@ -73,6 +72,18 @@ def test_it_learns_and_predict_gives_the_python_calls_answers(cpc, trained, labe
         len(lines) == 48 and lines[5] == f"{table.id[5]}\t{load_finetuned('logs/1').predict(table.read(5))}"
     )
     assert float(re.search(r"Error in \w+: ([\d.]+)%", out)[1]) < 100 * limit
+
+
+def test_it_classifies(cpc, trained):
+    lines = ["path,mood"]
+    for number, file in enumerate(write_corpus(speakers=4, each=10, seconds=0.3)):
+        write_audio(file, 0.3, rate=[8000, 16000][number % 2], seed=number)
+        lines.append(f"{file},{['very dull', 'bright'][number % 2]}")
+    Path("a.csv").write_text("\n".join(lines))
+    plain = ["finetune.mask=0", "finetune.dropout=0", "augment.speed=0"]
+    cpc("finetune", f"checkpoint={trained}", "corpus=a.csv", "label=mood", "max_steps=40", *HEAD, *plain)
+    assert "Error in classes: 0.0% (0 of 40)" in cpc("predict", "checkpoint=1", "corpus=a.csv", "out=out").out
+    assert Path("out/predictions.tsv").read_text().startswith("s0u0\tvery dull\ns0u1\tbright\n")
 
 
 def test_error_rates_count_edits():
@@ -134,9 +145,7 @@ def test_unusable_transcripts_are_counted_and_named(cpc, refused, trained):
 def test_the_tutorials_commands_run(cpc, demo, labelled):
     Path("recordings").symlink_to(demo)
     rows = [line.split("\t") for line in Path("labelled.tsv").read_text("utf-8").splitlines()[1:]]
-    text = "".join(
-        f"recordings/{Path(path).relative_to(demo)}\t{spelling}\n" for path, _, spelling, _ in rows
-    )
+    text = "".join(f"recordings/{Path(path).relative_to(demo)}\t{spelling}\n" for path, _, spelling in rows)
     Path("transcripts.tsv").write_text(f"path\ttext\n{text}", "utf-8")
     commands = re.findall(
         r"^python main.py (\w+) with (.*)$", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.MULTILINE

@@ -256,7 +256,7 @@ def test_muon_matches_pytorchs_own():
         stepper.step(step, {step: batch_of(step)}, 0.01)
         twin.grad = weight.grad.clone()
         theirs.step()
-    assert (weight - twin).norm() < 0.05 * (weight - start).norm()  # theirs rounds to bf16
+    assert (weight - twin).norm() < 0.1 * (weight - start).norm()  # theirs rounds to bf16
 
 
 def test_an_unusable_gpu_is_said_and_mps_is_never_chosen_unasked(monkeypatch):

@@ -82,7 +82,10 @@ def _read(records: list[RunRecord]) -> list[Row]:
 
 def _check_column(column: str, rows: list[Row], setting: str) -> None:
     if rows and column not in (known := list({name: None for row in rows for name in row})):
-        raise InputError(f"{setting}: there is no column {column}. Did you mean {nearest(column, known)}?")
+        results = [name for name in known if name.startswith(column) and name not in fields()]
+        raise InputError(
+            f"{setting}: there is no column {column}. Did you mean {nearest(column, results or known)}?"
+        )
 
 
 def _equals(value: Any, text: str) -> bool:

@@ -98,13 +98,18 @@ class Monitor:
             model = torch.frombuffer(bytearray(self._model_file()), dtype=torch.uint8)
             self._keep(Best(value, step, report.metrics, model, state.progress.phase))
 
-        if settings.figures and len(report.embeddings) and np.isfinite(report.embeddings).all():
-            self.tracker.embeddings(step, report.embeddings, report.speakers)
-            self.tracker.figure(step, "TSNE", tsne_figure(report.embeddings, report.speakers, f"step {step}"))
-            for number, clip in enumerate(self.validator.clips(objective)):
+        if settings.figures and step and isinstance(self.validator, Validator):
+            self._draw(self.validator, step)
+        self._record(step, report.metrics | {"speed.validation_seconds": time.monotonic() - began})
+
+    def _draw(self, validator: Validator, step: int) -> None:
+        embeddings, speakers = validator.embeddings(self.stepper.result, self.stepper.hardware.autocast)
+        if np.isfinite(embeddings).all():
+            self.tracker.embeddings(step, embeddings, speakers)
+            self.tracker.figure(step, "TSNE", tsne_figure(embeddings, speakers, f"step {step}"))
+            for number, clip in enumerate(validator.clips(self.stepper.result)):
                 self.tracker.figure(step, f"Clips/{number}", clip_figure(clip))
                 self.tracker.audio(step, f"Clips/{number}_audio", clip.audio)
-        self._record(step, report.metrics | {"speed.validation_seconds": time.monotonic() - began})
 
     def _keep(self, best: Best) -> None:
         self.state.best = best

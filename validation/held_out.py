@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,21 +21,18 @@ from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.objectives.base import Inputs, Objective, add_up, as_metrics
 from cpc_speech.model.objectives.infonce import Contrastive, InfoNCE
 from cpc_speech.model.objectives.refinement import Refinement
-from cpc_speech.model.settings import Layer
 from cpc_speech.validation.figures import Clip
 from cpc_speech.validation.health import effective_rank
 from cpc_speech.validation.speakers import SpeakerTest, speaker_pairs
 
 Autocast = Callable[[], AbstractContextManager[Any]]
-CLIPS = 2
+CLIPS, RANK_BATCHES = 2, 4
 MAX_EMBEDDINGS = 256
 
 
 @dataclass(frozen=True)
 class Report:
     metrics: dict[str, float]
-    embeddings: np.ndarray  # the mean features of held-out windows
-    speakers: np.ndarray
 
     def describe(self) -> str:
         f, parts = self.metrics, []
@@ -60,6 +57,14 @@ def _judging(objective: Objective, autocast: Autocast) -> Iterator[None]:
         yield
 
 
+def _voice(objective: Objective, audio: Tensor) -> Tensor:
+    """Where the layer `voice` will be trained, it is scored from the start."""
+    model = objective.model
+    return model(
+        audio.to(model.device), "voice" if isinstance(objective, Refinement) else model.speaker_layer
+    )
+
+
 class LabelValidator:
     """Loss and error rates on whole held-out utterances."""
 
@@ -76,10 +81,7 @@ class LabelValidator:
                 objective(Inputs(audio, lengths, speakers, None, labels))
                 for audio, lengths, speakers, labels in columns
             ]
-        return Report(as_metrics(add_up(totals), "valid"), np.zeros((0, 0)), np.zeros(0))
-
-    def clips(self, objective: Objective) -> list[Clip]:
-        return []
+        return Report(as_metrics(add_up(totals), "valid"))
 
 
 class Validator:
@@ -104,25 +106,24 @@ class Validator:
     def __call__(self, objective: Objective, autocast: Autocast) -> Report:
         """The negatives follow from torch's seed, which the caller sets."""
         model = objective.model
-        # Where the voice will be trained, it is scored from the start.
-        voice_layer = "voice" if isinstance(objective, Refinement) else model.speaker_layer
-
-        def features(audio: Tensor, layer: Layer = voice_layer) -> Tensor:
-            return model(audio.to(model.device), layer)
-
         with _judging(objective, autocast):
             totals = [
                 objective(Inputs(*(x.to(model.device) for x in batch))) for batch in self.held_out.batches
             ]
             metrics = as_metrics(add_up(totals), "valid")
-            frames = self.held_out.frames(partial(features, layer=None))
+            few = replace(self.held_out, batches=self.held_out.batches[:RANK_BATCHES])
+            frames = few.frames(lambda audio: model(audio.to(model.device)))
             if len(frames) > 1 and np.isfinite(frames).all():
                 metrics["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
             if self.speakers:
-                metrics |= {"speaker.accuracy": self.speakers.accuracy(features)} | self.speakers.baselines
-            if self.settings.figures and voice_layer != model.layer_named(None):
-                frames = self.held_out.frames(features)
-        return Report(metrics, frames.mean(1)[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS])
+                metrics["speaker.accuracy"] = self.speakers.accuracy(partial(_voice, objective))
+        return Report(metrics | (self.speakers.baselines if self.speakers else {}))
+
+    def embeddings(self, objective: Objective, autocast: Autocast) -> tuple[np.ndarray, np.ndarray]:
+        """The mean voice of held-out windows, and their speakers."""
+        with _judging(objective, autocast):
+            means = self.held_out.frames(partial(_voice, objective)).mean(1)
+        return means[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS]
 
     @torch.no_grad()
     def clips(self, objective: Objective) -> list[Clip]:

@@ -13,7 +13,7 @@ from cpc_speech.data.table import Table
 from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.settings import FRAME
 
-CROP, CROPS_PER_WINDOW = 32 * FRAME, 3  # longer crops leave a trained model too little to gain
+CROP, CROPS_PER_WINDOW = 32 * FRAME, 2  # longer crops leave a trained model too little to gain
 
 
 def speaker_pairs(train: Table, valid: Table, limit: int) -> list[tuple[Table, Table]]:
