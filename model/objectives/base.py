@@ -42,10 +42,9 @@ def as_metrics(totals: Totals, split: str) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for name, entry in totals.items():
         group, _, detail = name.partition(".")
-        full, values = f"{group}.{split}{'_' * bool(detail)}{detail}", mean(entry).tolist()
-        metrics |= (
-            {f"{full}_{n:02d}": v for n, v in enumerate(values, 1)} if entry.ndim > 1 else {full: values}
-        )
+        full = f"{group}.{split}{'_' * bool(detail)}{detail}"
+        for number, value in enumerate(mean(entry).flatten().tolist(), 1):
+            metrics[f"{full}_{number:02d}" if entry.ndim > 1 else full] = value
     return metrics
 
 

@@ -75,7 +75,7 @@ class Refinement(Contrastive):
         student, power = self.model.student, self.model.power(batch.audio)
         targets, real = self._targets(batch.audio, power)
         real, cosines = real.flatten(), targets.flatten(0, 1) @ self.centroids[:, : targets.shape[2]].T
-        masked = hidden_spans(*targets.shape[:2], self.settings.mask, power.device)
+        masked = hidden_spans(len(targets), targets.shape[1], self.settings.mask, power.device)
         weights = real * torch.where(masked.flatten(), 1, self.settings.unmasked_weight)
         shares = balanced(cosines.float() / self.settings.softness, real, weights)
         hidden = student(

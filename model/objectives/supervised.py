@@ -88,7 +88,7 @@ class Supervised(Objective):
             ..., None
         ]
         if self.training and self.task.mask:
-            hidden = hidden * ~hidden_spans(*hidden.shape[:2], self.task.mask, audio.device)
+            hidden = hidden * ~hidden_spans(len(hidden), hidden.shape[1], self.task.mask, audio.device)
         x = normalise(self.blocks(self.project(dropout(hidden, self.task.dropout * self.training)), real))
         return self.head(x if self.is_ctc else masked_mean(x, real.to(x.dtype))).float()
 
