@@ -111,11 +111,20 @@ def _build(tensors: dict[str, torch.Tensor], metadata: dict[str, str], network: 
     """Takes the network's weights out of `tensors`."""
     settings = ModelSettings.model_validate_json(metadata["model"])
     own = {name[6:]: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
-    expected = check_size(lambda: network(settings)).state_dict()
-    if {name: x.shape for name, x in expected.items()} != {name: x.shape for name, x in own.items()}:
-        raise ValueError("its weights do not match its settings")
+
+    def check_shapes(model: torch.nn.Module) -> None:
+        if {name: x.shape for name, x in model.state_dict().items()} != {
+            name: x.shape for name, x in own.items()
+        }:
+            raise ValueError("its weights do not match its settings")
+
+    # The first build without memory takes seconds, so only settings that could be too large get one.
+    widest = max(value for _, value in settings if isinstance(value, int))
+    layers = settings.frame_layers + settings.context_layers + settings.student_layers
+    if 16 * (layers + 8) * widest**2 > MAX_WEIGHTS:
+        check_shapes(check_size(lambda: network(settings)))
     with torch.random.fork_rng(devices=[]):
-        model = network(settings)
+        check_shapes(model := network(settings))
     model.load_state_dict(own)
     return model.eval()
 
