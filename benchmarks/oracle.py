@@ -54,8 +54,11 @@ def _negatives(candidates: Tensor, time: int, nearest: int) -> Tensor:
     return chosen
 
 
-def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float]:
-    """The relative errors of the loss and of the whole gradient, against float64."""
+def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float, float]:
+    """Relative errors against float64: of the loss, of the gradient, and of its part along the true one.
+
+    Rounding flips some ReLUs, which adds much noise across the gradient. A fault shows along it.
+    """
     settings = config.loss.model_copy(update={"dropout": 0.0})
     model = config.model.model_copy(update={"dropout": 0.0})
     hardware.seed(0)
@@ -96,4 +99,9 @@ def errors(config: Config, hardware: Hardware, batch: int) -> tuple[float, float
             *((w.grad.flatten(), ours[n].flatten()) for n, w in plain.named_parameters()), strict=True
         )
     )
-    return abs(loss.item() / expected.item() - 1), ((got - wanted).norm() / wanted.norm()).item()
+    along = (got @ wanted / (wanted @ wanted)).item()
+    return (
+        abs(loss.item() / expected.item() - 1),
+        ((got - wanted).norm() / wanted.norm()).item(),
+        abs(along - 1),
+    )

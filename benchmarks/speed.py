@@ -14,8 +14,8 @@ from statistics import median
 
 from benchmarks.common import cpc, measure, newest_run, recipe_words, step_times
 
-# The largest relative errors of loss and gradient. A GPU's fp32 convolutions use TF32.
-TOLERANCES = {"fp32": (1e-3, 5e-2), "bf16": (1e-2, 0.25), "fp16": (2e-3, 0.1)}
+# The largest relative errors that `oracle.errors` may give. A GPU's fp32 convolutions use TF32.
+TOLERANCES = {"fp32": (1e-3, 5e-2, 0.01), "bf16": (1e-2, 0.25, 0.03), "fp16": (2e-3, 0.1, 0.01)}
 
 
 def check_against_oracle(recipes: list[str], device: str, precisions: list[str]) -> None:

@@ -10,7 +10,6 @@ model:
   context_dim: 128
   context_layers: 2
   student_layers: 5
-  student_attention: true
 loss:
   predictor: convolution
   steps: 6

@@ -42,6 +42,7 @@ STUDENT = [
     "model.student_width=16",
     "model.student_layers=2",
     "model.clusters=12",
+    "model.student_attention=true",
     "model.voice_components=4",
     "model.embedding_dim=10",
 ]

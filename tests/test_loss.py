@@ -30,18 +30,21 @@ CPU = torch.device("cpu")
     ],
 )
 @pytest.mark.parametrize(
-    ("precision", "limits"), [("fp32", (1e-5, 1e-4)), ("bf16", (1e-2, 0.25)), ("fp16", (2e-3, 0.1))]
+    ("precision", "limits"),
+    [("fp32", (1e-5, 1e-4, 1e-5)), ("bf16", (1e-3, 0.15, 0.02)), ("fp16", (1e-4, 0.1, 0.01))],
 )
 def test_loss_and_gradients_match_the_plain_model(words, precision, limits):
-    loss, gradient = errors(config_of(*words), Hardware(CPU, precision), batch=3)
-    assert loss < limits[0] and gradient < limits[1]
+    found = errors(
+        config_of(*words, "model.width=64", "model.context_dim=64"), Hardware(CPU, precision), batch=6
+    )
+    assert all(error < limit for error, limit in zip(found, limits, strict=True)), found
 
 
 @pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("words", [["paper"], ["paper", "model.stride=2"], ["model.stride=1"]])
 def test_each_processors_fp32_convolution_matches_the_plain_model(words, capability, monkeypatch):
     monkeypatch.setattr(convolution, "get_cpu_capability", lambda: capability)
-    loss, gradient = errors(config_of(*words), Hardware(CPU, "fp32"), batch=3)
+    loss, gradient, _ = errors(config_of(*words), Hardware(CPU, "fp32"), batch=3)
     assert loss < 1e-5 and gradient < 1e-4
 
 
