@@ -27,7 +27,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("corpus", type=os.path.abspath)
     parser.add_argument("phones", type=os.path.abspath)
-    parser.add_argument("checkpoint", help="pretrained, hf:NAME, or an absolute path")
+    parser.add_argument(
+        "checkpoint", nargs="?", default="pretrained", help="pretrained, hf:NAME, or an absolute path"
+    )
     parser.add_argument("--beside", type=Path, help="another checkout")
     parser.add_argument("--jobs", nargs="+", default=JOBS, help=f"of {JOBS}, and embed")
     parser.add_argument("--rounds", type=int, default=3, help="the first finds no baselines in the cache")

@@ -45,7 +45,3 @@ def step_times(run: Path) -> dict[int, datetime]:
     """When each logged step ended."""
     series = read_json(run / "metrics.json")["loss.train"]
     return dict(zip(series["steps"], map(datetime.fromisoformat, series["timestamps"]), strict=True))
-
-
-def recipe_words(recipe: str) -> list[str]:
-    return [] if recipe == "default" else [recipe]

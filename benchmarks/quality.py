@@ -1,4 +1,4 @@
-"""Quality on speakers that training never saw, through the real commands.
+"""Quality through the real commands. Give `--train`, so that the speakers judged are new to the model.
 
 A contender is a recipe and settings in one argument, such as "paper max_minutes=5", or a
 checkpoint, such as "checkpoint=pretrained". Results are appended to a JSON Lines file, which
@@ -40,12 +40,14 @@ def score(contender: str, options: argparse.Namespace) -> dict:
     logs, words = f"log_dir={options.logs}", contender.split()
     row = {"name": next((word for word in words if word in RECIPES), "default"), "words": contender}
     if not contender.startswith("checkpoint="):
-        cpc("train", *words, f"corpus=[{', '.join(options.train)}]", logs)
+        cpc("train", *words, f"corpus=[{', '.join(options.train or [options.corpus])}]", logs)
         words = [f"checkpoint={newest_run(options.logs)}"]
         row["minutes"] = read_json(newest_run(options.logs) / "config.json")["max_minutes"]
     judged = [*words, f"corpus={options.corpus}", f"phones={options.phones}", logs]
-    cpc("abx", *judged)
-    found = read_json(newest_run(options.logs) / "abx.json")["errors"]["model"]
+    found = {}
+    if options.abx:
+        cpc("abx", *judged)
+        found = read_json(newest_run(options.logs) / "abx.json")["errors"]["model"]
     cpc("probe", *judged, "probe.baselines=false")
     found["phone"] = read_json(newest_run(options.logs) / "probe.json")["probes"]["phone"]["model"]["value"]
     found["eer"] = plain_cosine_eer(options.corpus, words[0])
@@ -60,7 +62,7 @@ def plot(rows: list[dict], path: Path) -> None:
         scores = defaultdict(lambda: defaultdict(list))
         for row in rows:
             scores[row["name"] if row.get("minutes") else row["words"]][row.get("minutes")].append(
-                row[measure]
+                row.get(measure, np.nan)
             )
         for number, (name, by_minutes) in enumerate(scores.items()):
             if None in by_minutes:
@@ -81,12 +83,25 @@ def main() -> None:
     parser.add_argument("corpus", type=os.path.abspath, help="to judge on")
     parser.add_argument("phones", type=os.path.abspath)
     parser.add_argument("contenders", nargs="*")
-    parser.add_argument("--train", action="append", type=os.path.abspath, help="a corpus to train on")
+    parser.add_argument(
+        "--train", action="append", type=os.path.abspath, help="a corpus to train on; default: corpus itself"
+    )
+    parser.add_argument("--half", type=int, choices=[0, 1], help="use only this half of corpus's speakers")
+    parser.add_argument("--abx", action="store_true")
+    parser.add_argument("--baselines", action="store_true", help="also score MFCC, plain and standardised")
     parser.add_argument("--logs", type=lambda path: Path(path).absolute(), default="logs/quality")
     parser.add_argument("--plot", type=Path, help="draw all results so far to this file")
     options = parser.parse_intermixed_args()
     options.logs.mkdir(parents=True, exist_ok=True)
-    for contender in options.contenders:
+    if options.half is not None:
+        table, listing = load_corpus(options.corpus).table, options.logs / f"half-{options.half}.txt"
+        listing.write_text(
+            "\n".join(table.file[np.isin(table.speaker.tolist(), table.speakers[options.half :: 2])])
+        )
+        options.corpus = str(listing)
+    for contender in (
+        options.contenders + ["checkpoint=mfcc", "checkpoint=standardised_mfcc"] * options.baselines
+    ):
         print(line := json.dumps(score(contender, options)), flush=True)
         with (options.logs / "results.jsonl").open("a") as results:
             print(line, file=results)

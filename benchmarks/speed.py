@@ -12,7 +12,8 @@ import tempfile
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import cpc, measure, newest_run, recipe_words, step_times
+from benchmarks.common import cpc, measure, newest_run, step_times
+from cpc_speech.configs.resolve import recipe as recipe_settings
 
 # The largest relative errors that `oracle.errors` may give. A GPU's fp32 convolutions use TF32.
 TOLERANCES = {"fp32": (1e-3, 5e-2, 0.01), "bf16": (1e-2, 0.25, 0.03), "fp16": (2e-3, 0.1, 0.01)}
@@ -25,7 +26,7 @@ def check_against_oracle(recipes: list[str], device: str, precisions: list[str])
 
     for recipe, precision in itertools.product(recipes, precisions):
         hardware = choose_hardware(device, precision)
-        found = errors(check(read_words(recipe_words(recipe))), hardware, batch=2)
+        found = errors(check(read_words([recipe])), hardware, batch=2)
         print(f"{recipe} on {hardware.describe()}: loss error {found[0]:.1e}, gradient error {found[1]:.1e}")
         if not all(error < limit for error, limit in zip(found, TOLERANCES[hardware.precision], strict=True)):
             raise SystemExit("that is beyond the tolerance")
@@ -61,19 +62,20 @@ def main() -> None:
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
     precisions = options.precisions or (["fp32", "bf16", "fp16"] if on_gpu else ["auto"])
+    with_plain = [name for name in options.recipes if not recipe_settings(name)["model.student_layers"]]
     if not options.no_check:
         # In a process of its own: a child's peak memory starts from its parent's.
-        call = f"check_against_oracle({options.recipes}, {options.device!r}, {precisions})"
+        call = f"check_against_oracle({with_plain}, {options.device!r}, {precisions})"
         print(measure(sys.executable, "-c", f"from benchmarks.speed import *; {call}").output)
 
     for recipe, batch in itertools.product(
         options.recipes, options.batch_sizes or ([8, 64] if on_gpu else [8])
     ):
-        words = [*recipe_words(recipe), f"batch_size={batch}", f"device={options.device}"]
+        words = [recipe, f"batch_size={batch}", f"device={options.device}"]
         baselines = {
             "plain": [sys.executable, "-m", "benchmarks.plain", *words, f"max_steps={50 if on_gpu else 4}"]
         }
-        if options.no_plain:
+        if options.no_plain or recipe not in with_plain:
             baselines.clear()
         baselines |= {text: shlex.split(text.format(recipe=recipe, batch=batch)) for text in options.beside}
         runs = {name: [] for name in [*baselines, *precisions]}

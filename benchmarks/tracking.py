@@ -8,43 +8,38 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import cpc, read_json, step_times
-from cpc_speech.configs.schema import Config, Limits
-from cpc_speech.data.augment import Augmenter
-from cpc_speech.model.cpc import Learner
+from cpc_speech.configs.schema import Limits
 from cpc_speech.tracking.observer import RunFolder
 from cpc_speech.tracking.tensorboard import TensorBoard
-from cpc_speech.tracking.tracker import Tracker
-from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.monitor import Monitor
-from cpc_speech.training.schedule import Budget, Progress
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.resume import load_config
+from cpc_speech.training.schedule import Budget
+from cpc_speech.training.train import Training
 
 STEPS, LOG_EVERY, HEARTBEAT_SECONDS, RUNS = 1000, 20, 10, 1000
 
 
 def tracking_seconds(folder: Path, names: list[str], first: int, seconds_per_step: float) -> float:
     """The processor time, in all threads, of tracking STEPS steps after `first` earlier ones."""
-    config, observer = Config(), RunFolder(folder)
-    observer.dir = str(folder)
-    figures = dict.fromkeys(names, 1 / 3)
+    training, observer, board = Training(load_config(), None), RunFolder(folder), TensorBoard(folder, {})
+    observer.dir, state, metrics = str(folder), training.state, dict.fromkeys(names, 1 / 3)
     for step in range(LOG_EVERY, first + 1, LOG_EVERY):
-        observer.curves.add(step, figures)
-    tracker = Tracker(folder, observer.curves, {}, [TensorBoard(folder, {})])
-    stepper = Stepper(
-        Learner(config.model, config.loss), Augmenter(config.augment), config.optim, choose_hardware("cpu"), 0
-    )
-    monitor = Monitor(stepper, argparse.Namespace(settings=config.validation), tracker, 1, None, {})
+        for curves in (observer.curves, state.curves):
+            curves.add(step, metrics)
+    monitor = Monitor(state, training.trainer.stepper, training.validator, board, None, 1)
     budget, beats = Budget(Limits(), 10**9, 1), round(HEARTBEAT_SECONDS / seconds_per_step)
 
     began = time.process_time()
     for step in range(first + 1, first + STEPS + 1):
-        monitor.advance(Progress(step), 1)
+        state.progress.step = step
+        monitor.display.advance(step, 1)
         if step % LOG_EVERY == 0:
-            monitor.log(Progress(step), budget, figures, dict.fromkeys(range(step - LOG_EVERY, step), 1 / 3))
+            monitor.log(budget, metrics, dict.fromkeys(range(step - LOG_EVERY, step), 1 / 3))
+            observer.curves.add(step, metrics)
         if (step - first) % beats == 1:  # as often as an epoch of a two-hour corpus ends
-            observer.log_metrics({}, {})
-            monitor.histograms(Progress(step))
-    tracker.mirror("close")
+            observer.save_json(observer.curves.to_json(), "metrics.json")
+            monitor.histograms()
+    board.close()
     return time.process_time() - began
 
 
