@@ -45,7 +45,7 @@ def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence
         rows = [row for row in rows if column in row and _equals(row[column], wanted.strip())]
     _check_column(column := sort.removeprefix("-"), rows, "runs.sort")
     columns = [name for name in {name: None for row in rows for name in row} if name not in fields()]
-    values = {(key, repr(value)) for row in rows for key, value in row.items() if key in fields()}
+    values = {(key, _canonical(value)) for row in rows for key, value in row.items() if key in fields()}
     differing = sorted(key for key, count in Counter(key for key, _ in values).items() if count > 1)
 
     def rank(row: Row) -> tuple[float, str]:
@@ -63,7 +63,9 @@ def _read(records: list[RunRecord]) -> list[Row]:
     for record in records:
         with skipping(record):
             info, run, stored = record.read("info", Info), record.run, flatten(record.config)
-            task = repr(sorted((key, repr(value)) for key, value in stored.items() if key.startswith(TASK)))
+            task = repr(
+                sorted((key, _canonical(value)) for key, value in stored.items() if _defines_task(key, value))
+            )
             seconds = round((record.last_seen - run.start_time).total_seconds(), 1)
             number = tasks.setdefault(task, len(tasks) + 1) if "model" in record.config else None
             facts = (
@@ -78,6 +80,15 @@ def _read(records: list[RunRecord]) -> list[Row]:
             settings = {key: value for key, value in stored.items() if key in fields() and key != "log_dir"}
             rows.append(dict(zip(FACTS, facts, strict=True)) | dict(info.results) | settings)
     return rows
+
+
+def _defines_task(key: str, value: Any) -> bool:
+    """Neutral values are left out, since runs from before a setting existed lack it."""
+    return key.startswith(TASK) and key in fields() and value != fields()[key].default
+
+
+def _canonical(value: Any) -> str:
+    return repr(float(value) if type(value) is int else value)
 
 
 def _check_column(column: str, rows: list[Row], setting: str) -> None:
@@ -112,7 +123,7 @@ def _as_table(rows: list[Row]) -> str:
     usual = {}
     for key in (key for key in rows[0] if key in fields()):
         for command in {row["command"] for row in rows}:
-            values = [repr(row[key]) for row in rows if row["command"] == command]
+            values = [_canonical(row[key]) for row in rows if row["command"] == command]
             value, count = Counter(values).most_common(1)[0]
             usual[key, command] = value if 2 * count > len(values) > 1 else "None"
     wrapper = textwrap.TextWrapper(
@@ -121,7 +132,9 @@ def _as_table(rows: list[Row]) -> str:
     table = [header, rule]
     for line, row in zip(lines, rows, strict=True):
         results = [key for key in row if key not in FACTS and key not in fields() and row[key] is not None]
-        settings = [key for key in row if key in fields() and repr(row[key]) != usual[key, row["command"]]]
+        settings = [
+            key for key in row if key in fields() and _canonical(row[key]) != usual[key, row["command"]]
+        ]
         table.append(line)
         for keys in (results, settings):
             table += wrapper.wrap(" ".join(f"{key}={_as_text(key, row[key]) or None}" for key in keys))
