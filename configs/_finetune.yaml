@@ -1,6 +1,6 @@
 # What `finetune` changes in the default recipe
-batch_size: 6
-learning_rate: 2e-3
+batch_size: 3
+learning_rate: 1.5e-3
 augment:
   speed: 0.1
 optim:

@@ -209,13 +209,13 @@ class FinetuneSettings(Settings):
     """tokens are parted by spaces, as phones are; None is characters for label=text, and otherwise classes"""
     frozen: bool = False
     """train only the added layers"""
-    model_rate: float = Field(0.3, gt=0, le=1)
+    model_rate: float = Field(0.5, gt=0, le=1)
     """the pretrained layers' learning rate, as a share of the added ones'"""
-    layers: int = Field(4, ge=0, le=64)
+    layers: int = Field(6, ge=0, le=64)
     """residual convolutions added on top; 0 leaves a linear head"""
     width: int = Field(192, ge=1, le=8192)
     """their channels"""
-    dropout: float = Field(0.1, ge=0, lt=1)
+    dropout: float = Field(0.05, ge=0, lt=1)
     """dropout before each of them"""
-    mask: float = Field(0.1, ge=0, lt=1)
+    mask: float = Field(0.05, ge=0, lt=1)
     """the share of their input that is hidden in short spans"""

@@ -25,7 +25,7 @@ from tests.helpers import (
     write_corpus,
 )
 
-HEAD = ["finetune.width=32", "finetune.layers=2", "seed=1", "precision=fp32"]
+HEAD = ["batch_size=6", "finetune.width=32", "finetune.layers=2", "seed=1", "precision=fp32"]
 LETTERS = dict(zip(["AA", "EH", "IY", "OW", "UW", "M", "R", "Z", "S", "SH"], "аэиоумрзсш", strict=True))
 
 
@@ -116,7 +116,7 @@ def test_two_ranks_equal_one_accumulating(cpc, trained, labelled):
         "label=text",
         "max_steps=4",
         "optim.muon=0",
-        "finetune.model_rate=0.5",
+        "finetune.model_rate=0.7",
     ]
     with launched("finetune", "with", *words, runner=torchrun()) as process:
         finished(process)
