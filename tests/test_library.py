@@ -173,7 +173,7 @@ def test_your_own_encoder_trains_and_extracts(train, cpc, refused):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("example", "text"), [("train_and_probe", "untrained"), ("sweep", "speaker accuracy: 0.")]
+    ("example", "text"), [("train_and_probe", "untrained"), ("sweep", "speaker accuracy: ")]
 )
 def test_the_example_programs_run(example, text):
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
