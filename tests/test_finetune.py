@@ -152,6 +152,9 @@ def test_the_tutorials_commands_run(cpc, demo, labelled):
     )
     assert [name for name, _ in commands] == ["inspect", "train", "finetune", "predict"]
     for name, words in commands:
-        cpc(name, *shlex.split(re.sub(r"max_minutes=\d+", f"max_steps={4 if name == 'train' else 120}", words)))
+        cpc(
+            name,
+            *shlex.split(re.sub(r"max_minutes=\d+", f"max_steps={4 if name == 'train' else 120}", words)),
+        )
     assert len(Path("result/predictions.tsv").read_text("utf-8").splitlines()) == 144
     assert min(curve(2, "error.valid").values()) < 0.5

@@ -133,7 +133,15 @@ def test_equal_error_rate_matches_the_roc_curve():
 @needs_speech
 def test_probe_agrees_with_the_independent_scorer(cpc):
     corpus = f"corpus={SPEECH / 'dev-clean'}"
-    cpc("train", "streaming", corpus, "max_steps=200", "seed=0", "model.context_dim=96", "validation.figures=false")
+    cpc(
+        "train",
+        "streaming",
+        corpus,
+        "max_steps=200",
+        "seed=0",
+        "model.context_dim=96",
+        "validation.figures=false",
+    )
     cpc("extract", "checkpoint=1", corpus, "out=out")
     theirs = json.loads(
         subprocess.check_output([sys.executable, SPEECH.parent / "tools/score_features.py", "out"])
