@@ -24,15 +24,18 @@ def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None
     with ExitStack() as restore:
         for number in SIGNALS if threading.current_thread() is threading.main_thread() else []:
             if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
-                restore.callback(signal.signal, number, signal.signal(number, handler))
+                # The command line restores its own. Until then, a signal must not cut the run's records short.
+                if (before := signal.signal(number, handler)) is not _stop:
+                    restore.callback(signal.signal, number, before)
         yield
 
 
-def stopping_at_once() -> AbstractContextManager[None]:
-    def stop(number: int, frame: FrameType | None) -> None:
-        raise Stopped(number)
+def _stop(number: int, frame: FrameType | None) -> None:
+    raise Stopped(number)
 
-    return _handling(stop)
+
+def stopping_at_once() -> AbstractContextManager[None]:
+    return _handling(_stop)
 
 
 class StopRequest(ExitStack):
