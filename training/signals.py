@@ -23,10 +23,11 @@ class Stopped(KeyboardInterrupt):
 def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
     with ExitStack() as restore:
         for number in SIGNALS if threading.current_thread() is threading.main_thread() else []:
-            if not (number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # under nohup
-                # The command line restores its own. Until then, a signal must not cut the run's records short.
-                if (before := signal.signal(number, handler)) is not _stop:
-                    restore.callback(signal.signal, number, before)
+            if number.name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+                continue
+            # `_stop` is not put back, or a late signal would cut the run's records short.
+            if (before := signal.signal(number, handler)) is not _stop:
+                restore.callback(signal.signal, number, before)
         yield
 
 
