@@ -120,6 +120,7 @@ def test_wav2vec2_gives_its_hidden_states(cpc, refused):
     first, last = (open_source(f"hf:{name}", layer) for layer in (0, None))
     for source, state in ((first, states.hidden_states[0]), (last, states.last_hidden_state)):
         np.testing.assert_allclose(source.features(audio), state[0].detach(), atol=1e-3)
+    cpc("train", "max_steps=1", "validation.figures=false", "validation.windows=2")  # in the same process
     assert last.identity == open_source(f"hf:{name}", 12).identity
     assert "layers 0 to 12" in refused(
         "extract", f"checkpoint=hf:{name}", "layer=13", "corpus=corpus", "out=out"

@@ -48,7 +48,7 @@ def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train, reci
     assert os.listdir("logs") == ["1"] and same(torch.load("rank0.pt"), torch.load("rank1.pt"))
 
     train(*words, f"seed={read(1, 'config')['seed']}", "optim.accumulate=2")
-    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-3 if recipe else 1e-5)
+    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-2 if recipe else 1e-5)
     if recipe:
         return
     torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)

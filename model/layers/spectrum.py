@@ -46,7 +46,9 @@ def mel_filters(edges: Tensor, warp: Tensor) -> Tensor:
 
 
 def mel_edges(bands: int, lowest: float, highest: float) -> Tensor:
-    return 700 * torch.linspace(math.log1p(lowest / 700), math.log1p(highest / 700), bands + 2).expm1()
+    # The device is named because loading a Hugging Face model makes `linspace` ignore the default one.
+    ends = math.log1p(lowest / 700), math.log1p(highest / 700)
+    return 700 * torch.linspace(*ends, bands + 2, device=torch.get_default_device()).expm1()
 
 
 def cosine_basis(count: int, bands: int) -> Tensor:
