@@ -70,7 +70,7 @@ def plot(rows: list[dict], path: Path) -> None:
             else:
                 minutes = sorted(by_minutes)
                 axes.plot(minutes, [np.mean(by_minutes[m]) for m in minutes], f"C{number}o-", label=name)
-        axes.set(title=f"{title}, %", xscale="log", xlabel="minutes of training on two cores")
+        axes.set(title=f"{title}, %", xscale="log", xlabel="minutes of training")
         ticks = sorted({row["minutes"] for row in rows if row.get("minutes")})
         axes.set_xticks(ticks, map("{:g}".format, ticks))
         axes.minorticks_off()
