@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,3 +30,9 @@ def exclusive(path: Path, refusal: str) -> Iterator[None]:
         raise InputError(refusal) from None
     with lock:
         yield
+
+
+def writing_to(out: Path, rank: int = 0) -> AbstractContextManager[None]:
+    """Hold a command's output folder. Each rank of one command has a lock of its own."""
+    check_writable(out, "out")
+    return exclusive(out / f".lock-{rank}", f"another command is writing to {out}")

@@ -10,7 +10,7 @@ import numpy as np
 
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import atomic, write_atomically
-from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.data.locks import writing_to
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.features import pool
@@ -36,9 +36,9 @@ def write_features(
     share: slice = slice(None),
 ) -> Extracted:
     """`pooled` writes one vector of unit length per utterance. `share` is this process's rows."""
-    check_writable(out := Path(folder), "out")
+    out = Path(folder)
     table, kind, rank = corpus.table[share], np.dtype(dtype), share.start or 0
-    with exclusive(out / f".lock-{rank}", f"another command is writing to {out}"):
+    with writing_to(out, rank):
         _claim(out, source.identity | {"dtype": dtype, "pooled": pooled})
         frames = np.ones(len(table), int) if pooled else table.length // FRAME
         done = _finished(out, table, NPY_HEADER_BYTES + kind.itemsize * source.dim * frames)

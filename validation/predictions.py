@@ -6,16 +6,16 @@ from tqdm import tqdm
 
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import atomic
-from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.data.locks import writing_to
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.objectives.supervised import Supervised
 
 
 def write_predictions(model: Supervised, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
     """Writes `predictions.tsv`. Returns the edits and the truth's length, where there are labels."""
-    check_writable(out := Path(folder), "out")
+    out = Path(folder)
     table, vocabulary, predictions = corpus.table, model.vocabulary, {}
-    with exclusive(out / ".lock-0", f"another command is writing to {out}"):
+    with writing_to(out):
         for row in tqdm(
             range(len(table)), "Predicting", unit="utterance", delay=1, disable=None, leave=False
         ):

@@ -11,7 +11,7 @@ import torch
 from cpc_speech.configs.schema import UnitsSettings
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import atomic, write_atomically
-from cpc_speech.data.locks import check_writable, exclusive
+from cpc_speech.data.locks import writing_to
 from cpc_speech.data.phones import UNLABELLED, Alignments
 from cpc_speech.model.clustering import kmeans, nearest
 from cpc_speech.model.errors import InputError
@@ -78,8 +78,8 @@ def write_units(
 ) -> dict[str, float]:
     """Returns the bitrate, and how well the units agree with the phones if those are given."""
     settings = settings or UnitsSettings()
-    check_writable(out := Path(folder), "out")
-    with exclusive(out / ".lock-0", f"another command is writing to {out}"):
+    out = Path(folder)
+    with writing_to(out):
         if settings.codebook:
             centroids = read_codebook(Path(settings.codebook), source, settings)
         else:
