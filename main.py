@@ -6,7 +6,7 @@ import sys
 
 from cpc_speech.commands.cli import check_quickly, help_text
 from cpc_speech.tracking.console import errors_as_one_line, open_console
-from cpc_speech.training.launch import keep_freed_memory, own_place
+from cpc_speech.training.launch import collect_garbage_rarely, keep_freed_memory, own_place
 from cpc_speech.training.signals import Stopped, stopping_at_once
 
 
@@ -18,6 +18,7 @@ def main(argv: list[str] | None = None) -> None:
                 return print(help_text())
             words = check_quickly(words)
             keep_freed_memory()
+            collect_garbage_rarely()
             from cpc_speech.experiment import ex  # only now, since Sacred is slow to import
 
             ex.run_commandline([sys.argv[0], *words])

@@ -8,7 +8,7 @@ CELLS_AT_ONCE = 4_000_000
 
 def nearest(x: Tensor, centroids: Tensor) -> Tensor:
     lengths, rows = centroids.square().sum(1), max(1, CELLS_AT_ONCE // len(centroids))
-    return torch.cat([torch.addmm(lengths, part, centroids.T, alpha=-2).argmin(1) for part in x.split(rows)])
+    return torch.cat([torch.addmm(lengths, part, centroids.T, alpha=-2).min(1)[1] for part in x.split(rows)])
 
 
 def kmeans(x: Tensor, clusters: int, rounds: int, seed: int = 0) -> Tensor:

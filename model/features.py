@@ -97,10 +97,15 @@ class Extractor(nn.Module):
             if samples.ndim == 2 and 0 < len(samples) < samples.shape[1]:  # channels first
                 samples = samples.T
             samples = to_model_rate(samples, sample_rate)
+        return self.whole(samples[None], layer)[0]
+
+    def whole(self, audio: np.ndarray, layer: Layer) -> np.ndarray:
+        """`[batch, samples]` to their frames. A model that does not stream takes a batch of one."""
         if self.streams:
-            return BatchStream(self, layer).push(samples[None], last=True)[0]
+            return BatchStream(self, layer, len(audio)).push(audio, last=True)
+        (samples,) = audio
         blocks = list(self.pieces(lambda start, end: samples[start:end], len(samples), layer))
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+        return (blocks[0] if len(blocks) == 1 else np.concatenate(blocks))[None]
 
     def pieces(
         self, read: Callable[[int, int], np.ndarray], samples: int, layer: Layer

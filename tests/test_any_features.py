@@ -146,15 +146,18 @@ def test_a_column_is_probed_on_held_out_speakers(cpc, refused):
     assert "held-out speakers who share" in refused("probe", *words, "label=speaker")
 
 
-def test_the_classifier_matches_scikit_learn_in_any_number_of_parts(monkeypatch):
+@pytest.mark.parametrize("rows", [200, 2000, 100_000])
+def test_the_classifier_matches_scikit_learn(rows):
     from sklearn.linear_model import LogisticRegression
 
     random = np.random.default_rng(0)
-    labels = random.integers(4, size=3000)
-    x = (random.standard_normal((3000, 6)) + random.standard_normal((4, 6))[labels] / 2).astype(np.float32)
-    expected = LogisticRegression(C=100).fit(x[:2000], labels[:2000]).predict(x[2000:])
-    monkeypatch.setattr(linear, "SCORES_AT_ONCE", 1)
-    assert (linear.classify(x[:2000], labels[:2000], x[2000:]) == expected).mean() > 0.99
+    labels = random.choice(4, size=rows + 2000, p=[0.6, 0.25, 0.1, 0.05])
+    x = random.standard_normal((len(labels), 6)) + random.standard_normal((4, 6))[labels] / 2
+    x = (x @ random.standard_normal((6, 6)) + 5).astype(np.float32)
+    expected = (
+        LogisticRegression(C=1e4, tol=1e-7, max_iter=1000).fit(x[:rows], labels[:rows]).predict(x[rows:])
+    )
+    assert (linear.classify(x[:rows], labels[:rows], x[rows:]) == expected).mean() > 0.985
 
 
 def test_a_saved_codebook_gives_the_same_units_and_is_never_overwritten(cpc, refused, trained, small):

@@ -1,6 +1,8 @@
 """This process: its place among those that torchrun started, and its allocator. Imports no torch."""
 
+import atexit
 import ctypes
+import gc
 import os
 import platform
 from typing import NamedTuple
@@ -34,3 +36,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_MXFAST, 0)  # tiny blocks that are never merged would fence the large ones off
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def collect_garbage_rarely() -> None:
+    """PyTorch's import makes a million objects, and searching them costs half a second."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)

@@ -10,7 +10,7 @@ import shutil
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -171,16 +171,12 @@ class Abx:
     def _compare(self, scratch: IO[bytes], starts: np.ndarray, dim: int, blocks: list[Block]) -> np.ndarray:
         from cpc_speech.validation.abx.dtw import cell_errors, dtw_distances  # Numba is slow to import
 
-        def read(numbers: np.ndarray) -> list[np.ndarray]:
-            spans = zip(
-                (4 * dim * (self.end[numbers] - self.first[numbers])).tolist(),
-                starts[numbers].tolist(),
-                strict=True,
+        @cache  # neighbouring blocks share a context, and so their items
+        def read(number: int) -> np.ndarray:
+            size = 4 * dim * (self.end[number] - self.first[number])
+            return np.frombuffer(os.pread(scratch.fileno(), size, starts[number]), np.float32).reshape(
+                -1, dim
             )
-            return [
-                np.frombuffer(os.pread(scratch.fileno(), *span), np.float32).reshape(-1, dim)
-                for span in spans
-            ]
 
         cells = [np.empty((0, 5))]
         for own, xs in blocks:
@@ -193,10 +189,11 @@ class Abx:
                 x[starts[x] >= 0],
             )
             if len(x) and len(y):
-                columns = read(y)
+                columns = [*map(read, y.tolist())]
                 parts = 1 + sum(map(len, columns)) * int((self.end[x] - self.first[x]).sum()) // CELLS_AT_ONCE
                 distances = [
-                    dtw_distances(read(part), columns) for part in np.array_split(x, min(parts, len(x)))
+                    dtw_distances([*map(read, part.tolist())], columns)
+                    for part in np.array_split(x, min(parts, len(x)))
                 ]
                 a_group = np.array([at for at, _ in xs])
                 cells.append(

@@ -21,9 +21,10 @@ from cpc_speech.model.storage import ModelFile
 
 Result = TypeVar("Result")
 Use = Callable[[int, Iterator[np.ndarray]], Result]
+Found = dict[int, np.ndarray | AudioError | None]  # by row; None is too long to hold
 PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
-BATCH_SAMPLES = 320 * SAMPLE_RATE
-BATCH_ROWS = 64
+BATCH_SAMPLES, BATCH_ROWS = 120 * SAMPLE_RATE, 32
+GPU_THREADS = 4  # each holds a batch on the device
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -113,78 +114,49 @@ class NetworkSource(FeatureSource):
         return self.extractor.features(audio, layer=self.layer)
 
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
-        return (self._in_batches if self.extractor.streams else self._one_by_one)(use, table, bad_files)
-
-    def _one_by_one(
-        self, use: Use[Result], table: Table, bad_files: BadFiles
-    ) -> Iterator[tuple[int, Result]]:
-        """An utterance's operations are too small to share out, so each thread takes whole ones."""
+        """One batch's operations are too small to share out, so each thread takes whole batches."""
         lengths, threads = table.length, torch.get_num_threads()
+        batches = [*_batches(lengths)] if self.extractor.streams else np.arange(len(table))[:, None]
+        workers = max(
+            1, min(threads, len(batches), threads if self.extractor.device.type == "cpu" else GPU_THREADS)
+        )
 
-        def blocks(row: int) -> Iterator[np.ndarray]:
-            return self.extractor.pieces(
-                lambda a, b: table.read(row, a, b - a), int(lengths[row]), self.layer
-            )
-
-        def compute(row: int) -> Iterator[np.ndarray] | AudioError:
-            torch.set_num_threads(1)
-            try:
-                return blocks(row) if lengths[row] > PIECE else iter([*blocks(row)])
-            except AudioError as error:
-                return error
+        def compute(rows: np.ndarray) -> Found:
+            torch.set_num_threads(threads // workers)
+            return self._short(table, rows.tolist()) if lengths[rows[0]] <= PIECE else {int(rows[0]): None}
 
         with _progress(table) as bar, evaluating(self.extractor), ExitStack() as restore:
             restore.callback(torch.set_num_threads, threads)
-            for row, found in enumerate(
-                restore.enter_context(closing(read_ahead(compute, range(len(table)), threads)))
-            ):
-                try:
-                    if isinstance(found, AudioError):
-                        raise found
-                    yield row, use(row, found)
-                except AudioError as error:
-                    bad_files.add({table.file[row]: error.reason})
-                bar.update()
+            for batch in restore.enter_context(closing(read_ahead(compute, batches, workers))):
+                for row, found in batch.items():
+                    torch.set_num_threads(threads if found is None else threads // workers)
+                    try:
+                        if isinstance(found, AudioError):
+                            raise found
+                        yield row, use(row, self._long(table, row) if found is None else iter([found]))
+                    except AudioError as error:
+                        bad_files.add({table.file[row]: error.reason})
+                    bar.update()
 
-    def _in_batches(
-        self, use: Use[Result], table: Table, bad_files: BadFiles
-    ) -> Iterator[tuple[int, Result]]:
-        extractor, layer, lengths = self.extractor, self.layer, table.length
+    def _short(self, table: Table, rows: list[int]) -> Found:
+        lengths, found = table.end[rows] - table.start[rows], Found()
+        audio = np.zeros((len(rows), lengths[0]), np.float32)
+        for samples, row, length in zip(audio, rows, lengths, strict=True):
+            try:
+                samples[:length] = table.read(row)
+            except AudioError as error:
+                found[row] = error
+        frames = self.extractor.whole(audio, self.layer)
+        return {row: x[: n // FRAME] for row, x, n in zip(rows, frames, lengths, strict=True)} | found
 
-        def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray | None, dict[int, str]]:
-            if lengths[rows[0]] > PIECE:
-                return rows, None, {}
-            audio, faults = np.zeros((len(rows), lengths[rows[0]]), np.float32), {}
-            for samples, row in zip(audio, rows, strict=True):
-                try:
-                    samples[: lengths[row]] = table.read(row)
-                except AudioError as error:
-                    faults[row] = error.reason
-            return rows, audio, faults
-
-        def streamed(row: int) -> Iterator[np.ndarray]:
-            stream = BatchStream(extractor, layer)
-            for offset in range(0, lengths[row], PIECE):
-                yield stream.push(table.read(row, offset, PIECE)[None], last=offset + PIECE >= lengths[row])[
-                    0
-                ]
-
-        with _progress(table) as bar:
-            for rows, audio, faults in read_ahead(read, _batches(lengths), threads=2):
-                whole = (
-                    None if audio is None else BatchStream(extractor, layer, len(rows)).push(audio, last=True)
-                )
-                for at, row in enumerate(rows.tolist()):
-                    if row not in faults:
-                        blocks = (
-                            streamed(row) if whole is None else iter([whole[at, : lengths[row] // FRAME]])
-                        )
-                        try:
-                            yield row, use(row, blocks)
-                        except AudioError as error:
-                            faults[row] = error.reason
-                bad_files.add({table.file[row]: reason for row, reason in faults.items()})
-                bar.update(len(rows))
+    def _long(self, table: Table, row: int) -> Iterator[np.ndarray]:
+        samples = int(table.end[row] - table.start[row])
+        if not self.extractor.streams:
+            yield from self.extractor.pieces(lambda a, b: table.read(row, a, b - a), samples, self.layer)
+            return
+        stream = BatchStream(self.extractor, self.layer)
+        for offset in range(0, samples, PIECE):
+            yield stream.push(table.read(row, offset, PIECE)[None], last=offset + PIECE >= samples)[0]
 
 
 def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
