@@ -127,16 +127,22 @@ class PlainCPC(nn.Module):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="a recipe and settings, as after `with`")
-    config = check(read_words(parser.parse_args().words))
+    parser.add_argument("--compiled", action="store_true")
+    options = parser.parse_args()
+    config = check(read_words(options.words))
+    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.precision)
     device = "cuda" if config.device == "cuda" else "cpu"
     model = PlainCPC(config.model, config.loss).to(device)
+    if options.compiled:
+        model.compile()
     optimiser = torch.optim.Adam(model.parameters(), config.learning_rate)
     seconds = []
     for _ in range(2 + (config.max_steps or 8)):
         audio = torch.randn(config.batch_size, config.data.window, device=device)
         began = time.perf_counter()
         optimiser.zero_grad()
-        loss = model(audio)
+        with torch.autocast(device, half, enabled=bool(half)):
+            loss = model(audio)
         loss.backward()
         optimiser.step()
         float(loss.detach())  # waits for the device

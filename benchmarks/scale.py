@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -42,38 +43,32 @@ def main() -> None:
     parser.add_argument("checkpoint")
     parser.add_argument("--speakers", type=int, nargs="*", default=[250, 2500, 5994])
     parser.add_argument("--copies", type=int, nargs="*", default=[1, 10])
-    parser.add_argument("--commands", nargs="+", default=["abx", "units", "extract"], help="for the copies")
+    parser.add_argument(
+        "--commands",
+        nargs="+",
+        default=["probe", "abx", "units", "extract", "embed"],
+        help="for the copies; predict takes a fine-tuned checkpoint",
+    )
     options = parser.parse_args()
     table = load_corpus(options.corpus).table
 
     def show(size: str, command: str, folder: str, words: list[str]) -> None:
-        done = cpc(
-            command,
-            *words,
-            f"checkpoint={options.checkpoint}",
-            f"log_dir={folder}",
-            f"out={folder}/{command}",
-        )
+        places = [f"log_dir={folder}", f"out={folder}/out", f"data.cache_dir={folder}/cache"]
+        alone = ["probe.baselines=false"] * (command == "probe")
+        done = cpc(command, *words, *places, *alone, f"checkpoint={options.checkpoint}")
+        for name in ("out", "cache"):
+            shutil.rmtree(Path(folder, name), ignore_errors=True)
         print(f"{command}, {size}: {done.seconds:.1f} s, {done.peak_mb:.0f} MB", flush=True)
 
     for speakers in options.speakers:
         with tempfile.TemporaryDirectory() as folder:
-            show(
-                f"{speakers} speakers",
-                "probe",
-                folder,
-                [*many_speakers(table, speakers, Path(folder)), "probe.baselines=false", "layer=voice"],
-            )
+            show(f"{speakers} speakers", "probe", folder, many_speakers(table, speakers, Path(folder)))
     for copies in options.copies:
         with tempfile.TemporaryDirectory() as folder:
             words = many_hours(table, options.phones, copies, Path(folder))
             for command in options.commands:
-                show(
-                    f"{copies * table.hours:.1f} h",
-                    command,
-                    folder,
-                    words[: 1 + (command not in ("extract", "embed"))],
-                )
+                takes_phones = command in ("probe", "abx", "units")
+                show(f"{copies * table.hours:.1f} h", command, folder, words[: 1 + takes_phones])
 
 
 if __name__ == "__main__":

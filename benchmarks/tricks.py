@@ -1,38 +1,57 @@
-"""What each hand-written fast path gains: the time of a training step without it, over that with it."""
+"""What each hand-written fast path gains: the time of a job without it, over that with it."""
 
 import argparse
-import time
+import itertools
+from collections.abc import Callable
 from contextlib import nullcontext
 from statistics import median
+from timeit import timeit
 from unittest import mock
 
 import torch
-from torch.nn import functional as F
 
-from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_config
+from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_model
+from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.layers import context, convolution, dropout, predictors, winograd
-from cpc_speech.training.hardware import choose_hardware
+from cpc_speech.model.layers import blocks, context, convolution, dropout, predictors, winograd
+from cpc_speech.training.hardware import Hardware, choose_hardware
 from cpc_speech.training.stepper import Stepper
-
-Conv = convolution.StridedConv
 
 
 def stock_convolution(x, weight, bias):
     stride = weight.shape[1] // 2
-    image, kernel = (y[:, None].permute(0, 3, 1, 2) for y in (x.relu(), weight))
-    return F.conv2d(image, kernel, bias, (1, stride), (0, (stride + 1) // 2))[:, :, 0].mT
+    return convolution.convolve(x.relu(), weight, bias, stride, (stride + 1) // 2)
 
 
+def block_as_convolution(block, x, padding=0):
+    weight = block.taps.weight.unflatten(1, (3, -1))
+    return block.output(convolution.convolve(x, weight, block.taps.bias, 1, padding, block.dilation).relu_())
+
+
+def training_step(words: str, hardware: Hardware) -> Callable[[], object]:
+    config = check(read_words(words.split()))
+    size, window = config.batch_size, config.data.window
+    batch = Batch(torch.randn(size, window), torch.full((size,), window), torch.zeros(size), {})
+    objective = Contrastive(CPC(config.model), config.loss)
+    stepper = Stepper(objective, Augmenter(config.augment), config.optim, hardware, 0)
+    return lambda: stepper.step(0, {0: batch}, 0.0)
+
+
+def short_clips(checkpoint: str, hardware: Hardware) -> Callable[[], object]:
+    """Each of a new length, as real ones are."""
+    model, lengths = load_model(checkpoint), itertools.count(8000, 320)
+    return lambda: [model.features(torch.randn(next(lengths))) for _ in range(10)]
+
+
+stock_gru = mock.patch.object(context.GRU, "forward", context.Recurrent.forward)
 WITHOUT = {
-    "paper": {
+    (training_step, "paper"): {
         "Winograd products": mock.patch.object(winograd.ReluConv, "apply", stock_convolution),
-        "channels first in fp32": mock.patch.object(convolution, "get_cpu_capability", lambda: "AVX2"),
-        "first layer as one product": mock.patch.object(Conv, "_side_by_side", Conv._channels_first),
-        "own GRU backward": mock.patch.object(context.GRU, "forward", context.Recurrent.forward),
+        "own GRU backward": stock_gru,
     },
-    "modified": {
+    (training_step, "streaming model.context=gru"): {"own GRU backward": stock_gru},
+    (training_step, "modified"): {
         "own dropout masks": mock.patch.object(
             dropout, "_mask", lambda x, p: torch.empty_like(x).bernoulli_(1 - p)
         ),
@@ -40,32 +59,28 @@ WITHOUT = {
             predictors.DroppedReluProduct, "apply", lambda x, weight, p: dropout.dropout(x.relu(), p) @ weight
         ),
     },
+    (short_clips, "pretrained"): {
+        "blocks as products": mock.patch.object(blocks.Block, "forward", block_as_convolution)
+    },
 }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", default="auto")
-    parser.add_argument("--recipes", nargs="+", default=list(WITHOUT))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precision", default="auto", help="of training")
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
     keep_freed_memory()
     hardware = choose_hardware("cpu", options.precision)
-    batch = Batch(torch.randn(8, 20480), torch.full((8,), 20480), torch.zeros(8), {})
-    for recipe in options.recipes:
-        config, patches = load_config(recipe), {"all": nullcontext(), **WITHOUT[recipe]}
-        stepper = Stepper(
-            Contrastive(CPC(config.model), config.loss), Augmenter(config.augment), config.optim, hardware, 0
-        )
-        times = {name: [] for name in patches}
+    print(hardware.describe())
+    for (prepare, words), patches in WITHOUT.items():
+        job, times = prepare(words, hardware), {name: [] for name in ("all", *patches)}
         for _ in range(1 + options.rounds):
-            for name, patch in patches.items():
-                with patch:
-                    began = time.perf_counter()
-                    stepper.step(0, {0: batch}, 0.0)
-                    times[name].append(time.perf_counter() - began)
+            for name, seconds in times.items():
+                with patches.get(name, nullcontext()):
+                    seconds.append(timeit(job, number=1))
         whole = times.pop("all")[1:]
-        print(f"{recipe} on {hardware.describe()}: {1000 * median(whole):.0f} ms")
+        print(f"{prepare.__name__}, {words}: {1000 * median(whole):.0f} ms")
         for name, seconds in times.items():
             print(
                 f"  {name}: {median(a / b for a, b in zip(seconds[1:], whole, strict=True)):.2f}x", flush=True

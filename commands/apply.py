@@ -3,7 +3,7 @@
 import logging
 from importlib.util import find_spec
 
-from cpc_speech.commands.shared import only, open_corpus, open_model, open_phones, open_sources, output_path
+from cpc_speech.commands.shared import only, open_corpus, open_inputs, open_model, open_phones, output_path
 from cpc_speech.configs.classes import import_class
 from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.data.files import write_atomically
@@ -23,8 +23,8 @@ log = logging.getLogger("cpc")
 
 
 def extract(config: Config, pooled: bool = False) -> Extracted:
-    out, corpus, place = output_path(config), open_corpus(config), own_place()
-    source = only(open_sources(config, corpus.table))
+    out, (sources, corpus), place = output_path(config), open_inputs(config), own_place()
+    source = only(sources)
     if pooled and not config.layer and isinstance(source, NetworkSource):
         source = source.at(source.extractor.speaker_layer)
     done = write_features(source, corpus, out, config.dtype, pooled, slice(place.rank, None, place.size))
@@ -38,8 +38,8 @@ def embed(config: Config) -> Extracted:
 
 
 def units(config: Config) -> dict[str, float]:
-    out, corpus = output_path(config), open_corpus(config)
-    source = only(open_sources(config, corpus.table))
+    out, (sources, corpus) = output_path(config), open_inputs(config)
+    source = only(sources)
     scores = write_units(source, corpus, out, open_phones(config, corpus), config.units, config.seed or 0)
     for name, score in scores.items():
         log.info("%s: %.6g", name.replace("_", " ").capitalize(), score)

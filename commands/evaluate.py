@@ -8,7 +8,7 @@ from typing import Any
 from tabulate import tabulate
 
 from cpc_speech.commands import Job
-from cpc_speech.commands.shared import open_corpus, open_phones, open_sources
+from cpc_speech.commands.shared import only, open_inputs, open_phones
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import write_atomically
@@ -36,26 +36,22 @@ def _publish(
 
 
 def _contenders(
-    config: Config, corpus: Corpus, with_baselines: bool
-) -> tuple[dict[str, FeatureSource], dict[str, Any]]:
+    config: Config, with_baselines: bool, with_voice: bool = False
+) -> tuple[Corpus, dict[str, FeatureSource], dict[str, Any]]:
     """The sources by title, and what they are. A lone one is called `model`."""
-    sources = open_sources(config, corpus.table)
-    first = next(iter(sources.values()))
+    sources, corpus = open_inputs(config)
+    if len(sources) == 1:
+        sources = {"model": only(sources)}
+    title, first = next(iter(sources.items()))
     described = {"model": first.identity, "layer": first.identity["layer"]}
-    sources = {"model": first} if len(sources) == 1 else sources
-    described["sources"] = {title: source.identity for title, source in sources.items()}
-    return sources | (baselines(first, config.seed or 0) if with_baselines else {}), described
+    described["sources"] = {name: source.identity for name, source in sources.items()}
+    if with_voice and isinstance(first, NetworkSource) and first.layer == "phones":  # it has no voice in it
+        sources = {title: first, f"{title} voice": first.at(first.extractor.speaker_layer)} | sources
+    return corpus, sources | (baselines(first, config.seed or 0) if with_baselines else {}), described
 
 
 def probe(config: Config, parent: RunRecord | None) -> Job:
-    corpus = open_corpus(config)
-    sources, described = _contenders(config, corpus, config.probe.baselines)
-    first = next(iter(sources.values()))
-    if (
-        not config.layer and isinstance(first, NetworkSource) and first.layer == "phones"
-    ):  # it has no voice in it
-        voice = first.at(first.extractor.speaker_layer)
-        sources = dict([*sources.items()][:1]) | {f"{next(iter(sources))} voice": voice} | sources
+    corpus, sources, described = _contenders(config, config.probe.baselines, with_voice=not config.layer)
     probes = Probes(corpus, open_phones(config, corpus), config.probe, config.label, config.data.cache)
     title, first = next(iter(sources.items()))
     others = {name: source for name, source in sources.items() if name != title}
@@ -103,8 +99,7 @@ def _as_table(probes: dict[str, Any], sources: list[str]) -> str:
 
 
 def abx(config: Config, parent: RunRecord | None) -> Job:
-    corpus = open_corpus(config)
-    sources, described = _contenders(config, corpus, config.abx.baselines)
+    corpus, sources, described = _contenders(config, config.abx.baselines)
     phones = None if config.abx.items else open_phones(config, corpus)
     task = Abx(corpus, phones, config.abx, config.seed or 0, config.data.cache)
 

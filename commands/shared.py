@@ -8,7 +8,6 @@ from cpc_speech.configs.schema import Config, as_list
 from cpc_speech.data.corpus import Corpus, load_corpus
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.phones import Alignments, read_alignments
-from cpc_speech.data.table import Table
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAMES_PER_SECOND
@@ -23,8 +22,17 @@ from cpc_speech.validation.sources.stored import StoredFeatures
 log = logging.getLogger("cpc")
 
 
-def open_sources(config: Config, table: Table | None = None) -> dict[str, FeatureSource]:
-    """Each checkpoint at each of the layers that is of its kind, then each folder of features."""
+def open_inputs(config: Config) -> tuple[dict[str, FeatureSource], Corpus]:
+    """The corpus is slow to read, so a bad checkpoint is refused first."""
+    sources, corpus = open_checkpoints(config), open_corpus(config)
+    stored = {
+        name: StoredFeatures(name, corpus.table, config.frame_rate) for name in as_list(config.features)
+    }
+    return sources | stored, corpus
+
+
+def open_checkpoints(config: Config) -> dict[str, FeatureSource]:
+    """Each at each of the layers that is of its kind."""
     checkpoints, layers, folders = as_list(config.checkpoint), as_list(config.layer), as_list(config.features)
     if not checkpoints and not folders:
         raise InputError("set checkpoint to pretrained, a run id, a run folder or a model file")
@@ -41,7 +49,7 @@ def open_sources(config: Config, table: Table | None = None) -> dict[str, Featur
         for layer in layers_of(name, layers) or [""]:
             sources[f"{name} {layer}".strip()] = source = open_source(place, layer or None, device, network)
             log.info("Model: %s", source.title)
-    return sources | {f: StoredFeatures(f, table, config.frame_rate) for f in folders if table is not None}
+    return sources
 
 
 def only(sources: dict[str, FeatureSource]) -> FeatureSource:
@@ -51,7 +59,7 @@ def only(sources: dict[str, FeatureSource]) -> FeatureSource:
 
 
 def open_model(config: Config) -> CPC:
-    source = only(open_sources(config))
+    source = only(open_checkpoints(config))
     if not isinstance(source, NetworkSource) or not isinstance(source.extractor, CPC):
         raise InputError(f"this command needs a cpc-speech model, which {config.checkpoint} is not")
     return source.extractor

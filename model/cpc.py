@@ -55,6 +55,10 @@ class CPC(Extractor):
         """`[batch, positions, hidden_dim]`, for fine-tuning. Only a student's input can be perturbed."""
         if self.settings.student_layers:
             return self.student(self.power(audio), change)
+        return self.context(audio)
+
+    def context(self, audio: Tensor) -> Tensor:
+        """Of the main branch, `[batch, positions, context_dim]`."""
         return self.summarise(self.encode(audio))[0][0]
 
     def make_encoder(self, channels: int, settings: ModelSettings) -> nn.Module:

@@ -10,9 +10,10 @@ from cpc_speech.data.loader import Batch
 from cpc_speech.model import load_model
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.objectives.infonce import Contrastive
+from cpc_speech.model.objectives.refinement import Refinement
 from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.stepper import Stepper
-from tests.helpers import VARIANTS, config_of, curve, read, weights, write_audio
+from tests.helpers import STUDENT, VARIANTS, config_of, curve, read, weights, write_audio
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -30,17 +31,20 @@ def little_memory():
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-@pytest.mark.parametrize("words", [*VARIANTS.values(), AUGMENTED], ids=[*VARIANTS, "augmented"])
+@pytest.mark.parametrize(
+    "words", [*VARIANTS.values(), AUGMENTED, STUDENT], ids=[*VARIANTS, "augmented", "student"]
+)
 def test_graphs_replay_the_eager_step_and_neither_waits(words, precision):
     config, hardware, results = config_of(*words), choose_hardware("cuda", precision, graphs=True), []
     audio = torch.randn(8, 4, 5120).pin_memory()
     lengths = torch.tensor([5120, 5120, 4000, 5120]).pin_memory()
     for graphs in (False, True):
         hardware.seed(0)
-        objective = Contrastive(CPC(config.model), config.loss).cuda()
-        stepper = Stepper(
-            objective, Augmenter(config.augment), OptimSettings(cuda_graphs=graphs, ema=0.9), hardware, 0
-        )
+        objective = (Refinement if words is STUDENT else Contrastive)(CPC(config.model), config.loss).cuda()
+        settings = config.optim.model_copy(update={"cuda_graphs": graphs, "ema": 0.9})
+        stepper = Stepper(objective, Augmenter(config.augment), settings, hardware, 0)
+        if words is STUDENT:
+            stepper.begin_phase(1, lambda *_: iter(audio.cuda()), 0)
         for step in range(8):
             torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
             try:

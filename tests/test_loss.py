@@ -5,7 +5,6 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from cpc_speech.model.layers import convolution
 from cpc_speech.model.layers.dropout import DroppedReluProduct, dropout
 from cpc_speech.model.layers.predictors import _causal_attention
 from cpc_speech.model.objectives.base import Inputs, as_metrics
@@ -40,10 +39,8 @@ def test_loss_and_gradients_match_the_plain_model(words, precision, limits):
     assert all(error < limit for error, limit in zip(found, limits, strict=True)), found
 
 
-@pytest.mark.parametrize("capability", ["AVX2", "AVX512"])
 @pytest.mark.parametrize("words", [["paper"], ["paper", "model.stride=2"], ["model.stride=1"]])
-def test_each_processors_fp32_convolution_matches_the_plain_model(words, capability, monkeypatch):
-    monkeypatch.setattr(convolution, "get_cpu_capability", lambda: capability)
+def test_convolutions_of_any_stride_match_the_plain_model(words):
     loss, gradient, _ = errors(config_of(*words), Hardware(CPU, "fp32"), batch=3)
     assert loss < 1e-5 and gradient < 1e-4
 

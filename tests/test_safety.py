@@ -204,3 +204,10 @@ LAUGHS = "a0: &a0 {x: y}\n" + "".join(f"a{n}: &a{n} {{l: *a{n - 1}, r: *a{n - 1}
 def test_absurd_settings_are_refused(refused, text, message):
     Path("a.yaml").write_text(text)
     assert message in refused("train", "a.yaml")
+
+
+@pytest.mark.parametrize("command", ["extract", "embed", "units", "probe", "abx"])
+def test_a_bad_checkpoint_is_refused_before_the_corpus_is_read(refused, command):
+    assert "absent.safetensors" in refused(
+        command, "checkpoint=absent.safetensors", "corpus=nowhere", "out=out"
+    )

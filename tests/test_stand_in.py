@@ -1,8 +1,11 @@
 """Every command on a stand-in for a GPU, which computes on the CPU but keeps a GPU's rules.
 
-It fails when tensors of two devices meet, when NumPy is handed one of its tensors, and when a
-step reads a value back. It cannot show what CUDA's own kernels, graphs or NCCL do.
+It fails when tensors of two devices meet, when NumPy is handed one of its tensors, when a step
+reads a value back, and when what a CUDA graph would capture copies from the host.
+It cannot show what CUDA's own kernels, graphs or NCCL do.
 """
+
+from unittest import mock
 
 import pytest
 import torch
@@ -47,7 +50,7 @@ def place(x, there):
 class Kernels(TorchDispatchMode):
     """Sees every operation, those of the backward pass too."""
 
-    in_step, is_composite, count = False, False, 0
+    in_step, in_graph, is_composite, count = False, False, False, 0
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kind, inputs = function.overloadpacket, tensors(args, kwargs)
@@ -94,8 +97,10 @@ class Calls(TorchFunctionMode):
             return place(args[0].clone(), False) if name == "cpu" else function(*args, **kwargs)
         if is_mine and name == "__deepcopy__":
             return place(function(*args), True)
+        uploads = name in ("tensor", "as_tensor", "new_tensor") or (name == "to" and not is_mine)
         self.kernels.is_composite = name == "scaled_dot_product_attention"  # makes a mask of its own
         named = [x for x in (*args, kwargs.get("device")) if isinstance(x, torch.device)]
+        assert not (self.kernels.in_graph and uploads and (is_mine or DEVICE in named)), f"{name} uploads"
         result = function(*args, **kwargs)
         if (
             named
@@ -109,16 +114,20 @@ class Calls(TorchFunctionMode):
 
 @pytest.fixture
 def stand_in(monkeypatch):
-    kernels, step, make = Kernels(), Stepper.step, hardware.Hardware
+    kernels, make = Kernels(), hardware.Hardware
 
-    def watched(self, *arguments):
-        kernels.in_step = True
-        try:
-            return step(self, *arguments)
-        finally:
-            kernels.in_step = False
+    def watch(name, flag):
+        method = getattr(Stepper, name)
 
-    monkeypatch.setattr(Stepper, "step", watched)
+        def watched(*arguments):
+            with mock.patch.object(kernels, flag, True):
+                return method(*arguments)
+
+        monkeypatch.setattr(Stepper, name, watched)
+
+    watch("step", "in_step")
+    watch("backward", "in_graph")
+    watch("_update", "in_graph")
     monkeypatch.setattr(hardware, "Hardware", lambda _, precision: make(DEVICE, precision))
     with kernels, Calls(kernels):
         yield kernels
@@ -134,6 +143,10 @@ def test_the_stand_in_notices_each_fault(stand_in):
     stand_in.in_step = True
     for fault in (lambda: x.sum().item(), lambda: x[x > 0], lambda: bool(x[0]), x.tolist):
         with pytest.raises(AssertionError, match="waits"):
+            fault()
+    stand_in.in_graph = True
+    for fault in (lambda: x.new_tensor([1, 2]), lambda: torch.ones(2).to(DEVICE)):
+        with pytest.raises(AssertionError, match="uploads"):
             fault()
 
 

@@ -7,10 +7,17 @@ import torch
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.loader import Batch
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objectives.base import add_up, as_metrics, mean
+from cpc_speech.model.objectives.base import Totals, add_up, as_metrics, mean
 from cpc_speech.training.ranks import Ranks
 from cpc_speech.training.state import TrainingState
 from cpc_speech.training.stepper import Outcome
+
+
+def _on_host(steps: list[Totals]) -> list[Totals]:
+    """In one copy, since each would wait for the device."""
+    entries = [entry.flatten() for totals in steps for entry in totals.values()]
+    copies = iter(torch.cat(entries).cpu().split([len(entry) for entry in entries]))
+    return [{name: next(copies).view(x.shape).double() for name, x in totals.items()} for totals in steps]
 
 
 @dataclass
@@ -35,7 +42,7 @@ class Meter:
         """Wait for the device, add up over the ranks, and count the steps that were skipped."""
         state, progress = self.state, self.state.progress
         norms = torch.stack([outcome.gradient_norms for outcome in self.pending]).cpu()
-        own = [{name: entry.cpu().double() for name, entry in totals.items()} for totals, _ in self.pending]
+        own = _on_host([outcome.totals for outcome in self.pending])
         steps, windows, problems = zip(
             *self.ranks.gather((own, self.local_windows, self.problems)), strict=True
         )

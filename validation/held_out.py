@@ -1,7 +1,7 @@
 """Validation during training: the same held-out windows and negatives every time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -125,29 +125,23 @@ class Validator:
             means = self.held_out.frames(partial(_voice, objective)).mean(1)
         return means[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS]
 
-    @torch.no_grad()
     def clips(self, objective: Objective) -> list[Clip]:
         """The first held-out windows, with how well each step ahead is told from the clip's others."""
         if not isinstance(objective, Contrastive):
             return []
-        model, loss, was_training = objective.model, objective.losses["main"], objective.training
-        assert isinstance(loss, InfoNCE)
-        objective.eval()
-        clips = []
-        for clip in self.held_out.audio[:CLIPS]:
-            audio = clip[None, : len(clip) // model.hop * model.hop]
-            codes = model.encode(audio.to(model.device))
-            contexts, _ = model.summarise(codes, None)
-            odds = (
-                loss.score(loss.predictor(contexts[0]), loss.project(codes[0])[:, None])[0]
-                .softmax(2)
-                .cpu()
-                .numpy()
-            )
-            scores = np.full(odds.shape[:2], np.nan)
-            for step, table in enumerate(odds):
-                scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
-            features = torch.cat(contexts, 2)[0].cpu().numpy()
-            clips.append(Clip(audio[0].numpy(), LogMel()(audio)[0].numpy(), features, scores))
-        objective.train(was_training)
-        return clips
+        with _judging(objective, nullcontext):
+            return [_clip(objective, audio) for audio in self.held_out.audio[:CLIPS]]
+
+
+def _clip(objective: Contrastive, audio: Tensor) -> Clip:
+    model, loss = objective.model, objective.losses["main"]
+    assert isinstance(loss, InfoNCE)
+    audio = audio[None, : len(audio) // model.hop * model.hop]
+    codes = model.encode(audio.to(model.device))
+    contexts, _ = model.summarise(codes)
+    odds = loss.score(loss.predictor(contexts[0]), loss.project(codes[0])[:, None])[0].softmax(2)
+    scores = np.full(odds.shape[:2], np.nan)
+    for step, table in enumerate(odds.cpu().numpy()):
+        scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
+    features = torch.cat(contexts, 2)[0].cpu().numpy()
+    return Clip(audio[0].numpy(), LogMel()(audio)[0].numpy(), features, scores)

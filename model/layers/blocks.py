@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .convolution import convolve
 from .dropout import dropout
 
 DILATIONS = (1, 2, 4)
@@ -30,12 +31,15 @@ class Block(nn.Module):
         self.taps, self.output = nn.Linear(3 * width, width), nn.Linear(width, width, bias=False)
         self.output.weight.data *= FIRST_GAIN
 
-    def forward(self, padded: Tensor) -> Tensor:
-        """What to add to the input, which is given normalised and `2 * dilation` positions longer."""
+    def forward(self, x: Tensor, padding: int = 0) -> Tensor:
+        """What to add to the input, which is given normalised and, once padded, `2 * dilation` longer."""
         d = self.dilation
-        return self.output(
-            self.taps(torch.cat([padded[:, : -2 * d], padded[:, d:-d], padded[:, 2 * d :]], 2)).relu_()
-        )
+        if self.training:
+            y = convolve(x, self.taps.weight.unflatten(1, (3, -1)), self.taps.bias, 1, padding, d)
+        else:  # a convolution would be planned anew for each utterance's length
+            x = F.pad(x, (0, 0, padding, padding))
+            y = self.taps(torch.cat([x[:, : -2 * d], x[:, d:-d], x[:, 2 * d :]], 2))
+        return self.output(y.relu_())
 
 
 class Attention(nn.Module):
@@ -87,5 +91,5 @@ class Blocks(nn.Module):
             if self.attention and number == len(self.blocks) // 2:
                 x = x + self.attention(x, real)
             normed = dropout(normalise(x) * real.to(x.dtype), self.rate * self.training)
-            x = x + block(F.pad(normed, (0, 0, block.dilation, block.dilation)))
+            x = x + block(normed, block.dilation)
         return x

@@ -1,11 +1,20 @@
-"""The encoder's convolution, in the several forms that suit different devices and inputs."""
+"""Convolutions over `[batch, time, channels]`."""
 
 import torch
 from torch import Tensor, nn
-from torch.backends.cpu import get_cpu_capability
 from torch.nn import functional as F
 
 from .winograd import ReluConv
+
+
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1, padding: int = 0, dilation: int = 1
+) -> Tensor:
+    """`weight` is `[outputs, kernel, inputs]`. As an image, so that the channels can stay last."""
+    image, kernel = (y[:, None].permute(0, 3, 1, 2) for y in (x, weight))
+    return (
+        F.conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation)).permute(0, 2, 3, 1).squeeze(1)
+    )
 
 
 class StridedConv(nn.Module):
@@ -22,36 +31,9 @@ class StridedConv(nn.Module):
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        """Each case takes the form that is fastest for it."""
-        half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-        if x.is_cpu and self.training and not half and get_cpu_capability() == "AVX512":
-            return self._channels_first(x if self.first else x.relu())
-        if self.first:
-            return self._side_by_side(x)
-        if x.is_cpu and (half or self.training):
+        if not self.first and x.is_cpu and (self.training or x.dtype != torch.float32):
             return ReluConv.apply(x, self.weight, self.bias)
-        return self._channels_last(x.relu())
-
-    def _channels_first(self, x: Tensor) -> Tensor:
-        """oneDNN's backward pass is several times faster this way round."""
-        # `contiguous` would leave a single channel's strides looking as if it came last.
-        signal, weight = (y.mT.flatten().view(y.mT.shape) for y in (x, self.weight))
-        y = F.conv1d(signal, weight, self.bias, self.stride, (self.stride + 1) // 2).mT
+        y = convolve(
+            x if self.first else x.relu(), self.weight, self.bias, self.stride, (self.stride + 1) // 2
+        )
         return y[:, :-1] if self.stride == 1 else y
-
-    def _channels_last(self, x: Tensor) -> Tensor:
-        image, weight = x[:, None].permute(0, 3, 1, 2), self.weight[:, None].permute(0, 3, 1, 2)
-        y = F.conv2d(image, weight, self.bias, (1, self.stride), (0, (self.stride + 1) // 2))
-        return y.permute(0, 2, 3, 1).squeeze(1)
-
-    def _side_by_side(self, x: Tensor) -> Tensor:
-        """A narrow input is cheap to copy, so that one product does everything."""
-        taps = self.taps(x)
-        patches = torch.cat([*taps, torch.ones_like(taps[0][..., :1])], 2)
-        return F.linear(patches, torch.cat([self.weight.flatten(1), self.bias[:, None]], 1))
-
-    def taps(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """What each half of the kernel meets, `[batch, positions, stride * inputs]`."""
-        padded = F.pad(x, (0, 0, (self.stride + 1) // 2, self.stride // 2))
-        folded = padded.reshape(x.shape[0], -1, self.stride * x.shape[2])
-        return folded[:, :-1], folded[:, 1:]

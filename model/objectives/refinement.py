@@ -64,7 +64,7 @@ class Refinement(Contrastive):
     @torch.no_grad()
     def _targets(self, audio: Tensor, power: Tensor) -> tuple[Tensor, Tensor]:
         model = self.model
-        hidden = self.teacher(power) if self.follows_student else model.summarise(model.encode(audio))[0][0]
+        hidden = self.teacher(power) if self.follows_student else model.context(audio)
         real = real_positions(power, model.settings.stride)
         with torch.autocast(audio.device.type, enabled=False):
             return F.normalize(standardise(hidden.float(), real), dim=2), real
