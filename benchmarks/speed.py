@@ -69,7 +69,7 @@ def main() -> None:
         "--beside",
         action="append",
         default=[],
-        help="another baseline: a command that prints seconds per step. {batch} and {precision} are filled in",
+        help="another baseline: a command that prints seconds per step, given {batch} and {precision}",
     )
     parser.add_argument("--checkout", type=Path, help="another baseline: the same run of another release")
     parser.add_argument("--no-plain", action="store_true", help="time only the other baselines")

@@ -14,7 +14,7 @@ from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_model
 from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.layers import blocks, context, convolution, dropout, predictors, winograd
+from cpc_speech.model.layers import context, convolution, dropout, predictors, winograd
 from cpc_speech.training.hardware import Hardware, choose_hardware
 from cpc_speech.training.stepper import Stepper
 
@@ -22,11 +22,6 @@ from cpc_speech.training.stepper import Stepper
 def stock_convolution(x, weight, bias):
     stride = weight.shape[1] // 2
     return convolution.convolve(x.relu(), weight, bias, stride, (stride + 1) // 2)
-
-
-def block_as_convolution(block, x, padding=0):
-    weight = block.taps.weight.unflatten(1, (3, -1))
-    return block.output(convolution.convolve(x, weight, block.taps.bias, 1, padding, block.dilation).relu_())
 
 
 def training_step(words: str, hardware: Hardware) -> Callable[[], object]:
@@ -44,6 +39,12 @@ def short_clips(checkpoint: str, hardware: Hardware) -> Callable[[], object]:
     return lambda: [model.features(torch.randn(next(lengths))) for _ in range(10)]
 
 
+def streamed_chunks(recipe: str, hardware: Hardware) -> Callable[[], object]:
+    stream = CPC(check(read_words([recipe])).model).eval().stream()
+    return lambda: [stream.push(torch.randn(1600)) for _ in range(20)]
+
+
+no_products = {"short inputs as one product": mock.patch.object(convolution, "FEW_MULTIPLICATIONS", 0)}
 stock_gru = mock.patch.object(context.GRU, "forward", context.Recurrent.forward)
 WITHOUT = {
     (training_step, "paper"): {
@@ -59,9 +60,8 @@ WITHOUT = {
             predictors.DroppedReluProduct, "apply", lambda x, weight, p: dropout.dropout(x.relu(), p) @ weight
         ),
     },
-    (short_clips, "pretrained"): {
-        "blocks as products": mock.patch.object(blocks.Block, "forward", block_as_convolution)
-    },
+    (short_clips, "pretrained"): no_products,
+    (streamed_chunks, "paper"): no_products,
 }
 
 

@@ -13,6 +13,7 @@ from cpc_speech.model import features, load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.model.layers.context import SpanAttentionLayer
+from cpc_speech.model.layers.convolution import convolve
 from cpc_speech.model.layers.frontend import FRONTENDS, Frontend, LogMel
 from cpc_speech.validation.sources.base import NetworkSource
 from cpc_speech.validation.sources.baselines import baselines
@@ -188,3 +189,15 @@ def test_load_model_needs_neither_sacred_nor_the_rest_of_the_repository(trained)
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "(5, 64)\n"
     assert not load_model(trained).training
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding", "dilation"), [(10, 5, 3, 1), (2, 1, 1, 1), (3, 1, 4, 4), (3, 1, 0, 2)]
+)
+def test_both_forms_of_convolution_match_pytorchs(batch, kernel, stride, padding, dilation):
+    x, weight, bias = torch.randn(batch, 40, 3), torch.randn(5, kernel, 3), torch.randn(5)
+    expected = torch.conv1d(x.mT, weight.mT, bias, stride, padding, dilation).mT
+    torch.testing.assert_close(
+        convolve(x, weight, bias, stride, padding, dilation), expected, atol=1e-5, rtol=0
+    )

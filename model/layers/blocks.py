@@ -33,13 +33,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, padding: int = 0) -> Tensor:
         """What to add to the input, which is given normalised and, once padded, `2 * dilation` longer."""
-        d = self.dilation
-        if self.training:
-            y = convolve(x, self.taps.weight.unflatten(1, (3, -1)), self.taps.bias, 1, padding, d)
-        else:  # a convolution would be planned anew for each utterance's length
-            x = F.pad(x, (0, 0, padding, padding))
-            y = self.taps(torch.cat([x[:, : -2 * d], x[:, d:-d], x[:, 2 * d :]], 2))
-        return self.output(y.relu_())
+        weight = self.taps.weight.unflatten(1, (3, -1))
+        return self.output(convolve(x, weight, self.taps.bias, 1, padding, self.dilation).relu_())
 
 
 class Attention(nn.Module):

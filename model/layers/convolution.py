@@ -6,11 +6,19 @@ from torch.nn import functional as F
 
 from .winograd import ReluConv
 
+FEW_MULTIPLICATIONS = 400_000_000
+
 
 def convolve(
     x: Tensor, weight: Tensor, bias: Tensor, stride: int = 1, padding: int = 0, dilation: int = 1
 ) -> Tensor:
-    """`weight` is `[outputs, kernel, inputs]`. As an image, so that the channels can stay last."""
+    """`weight` is `[outputs, kernel, inputs]`."""
+    # A convolution is planned anew for each length, which for one short input costs more than it saves.
+    if len(x) == 1 and x.shape[1] // stride * weight.numel() < FEW_MULTIPLICATIONS:
+        x, span = F.pad(x, (0, 0, padding, padding)), (weight.shape[1] - 1) * dilation
+        taps = [x[:, at : at - span or None : stride] for at in range(0, span + 1, dilation)]
+        return F.linear(torch.cat(taps, 2), weight.flatten(1), bias)
+    # As an image, so that the channels can stay last.
     image, kernel = (y[:, None].permute(0, 3, 1, 2) for y in (x, weight))
     return (
         F.conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation)).permute(0, 2, 3, 1).squeeze(1)

@@ -2,8 +2,9 @@
 
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import nullcontext
 from functools import cached_property
+from itertools import chain
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -11,20 +12,19 @@ import torch
 from tqdm import tqdm
 
 from cpc_speech.data.corpus import BadFiles
-from cpc_speech.data.parallel import read_ahead
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import BatchStream, Extractor, evaluating
+from cpc_speech.model.features import BatchStream, Extractor
 from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
+from cpc_speech.validation.threads import side_by_side, torch_threads
 
 Result = TypeVar("Result")
 Use = Callable[[int, Iterator[np.ndarray]], Result]
 Found = dict[int, np.ndarray | AudioError | None]  # by row; None is too long to hold
 PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
 BATCH_SAMPLES, BATCH_ROWS = 120 * SAMPLE_RATE, 32
-GPU_THREADS = 4  # each holds a batch on the device
 
 
 def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
@@ -114,29 +114,23 @@ class NetworkSource(FeatureSource):
         return self.extractor.features(audio, layer=self.layer)
 
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
-        """One batch's operations are too small to share out, so each thread takes whole batches."""
         lengths, threads = table.length, torch.get_num_threads()
-        batches = [*_batches(lengths)] if self.extractor.streams else np.arange(len(table))[:, None]
-        workers = max(
-            1, min(threads, len(batches), threads if self.extractor.device.type == "cpu" else GPU_THREADS)
-        )
+        batches = list(_batches(lengths) if self.extractor.streams else np.arange(len(table))[:, None])
 
         def compute(rows: np.ndarray) -> Found:
-            torch.set_num_threads(threads // workers)
             return self._short(table, rows.tolist()) if lengths[rows[0]] <= PIECE else {int(rows[0]): None}
 
-        with _progress(table) as bar, evaluating(self.extractor), ExitStack() as restore:
-            restore.callback(torch.set_num_threads, threads)
-            for batch in restore.enter_context(closing(read_ahead(compute, batches, workers))):
-                for row, found in batch.items():
-                    torch.set_num_threads(threads if found is None else threads // workers)
-                    try:
-                        if isinstance(found, AudioError):
-                            raise found
-                        yield row, use(row, self._long(table, row) if found is None else iter([found]))
-                    except AudioError as error:
-                        bad_files.add({table.file[row]: error.reason})
-                    bar.update()
+        with _progress(table) as bar, side_by_side(self.extractor, compute, batches) as computed:
+            for row, found in chain.from_iterable(batch.items() for batch in computed):
+                try:
+                    if isinstance(found, AudioError):
+                        raise found
+                    with torch_threads(threads) if found is None else nullcontext():
+                        result = use(row, self._long(table, row) if found is None else iter([found]))
+                    yield row, result
+                except AudioError as error:
+                    bad_files.add({table.file[row]: error.reason})
+                bar.update()
 
     def _short(self, table: Table, rows: list[int]) -> Found:
         lengths, found = table.end[rows] - table.start[rows], Found()

@@ -1,0 +1,40 @@
+"""A network on many small inputs. Their operations are too small to share out, so threads take whole ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+import torch
+from torch import nn
+
+from cpc_speech.data.parallel import Result, Task, read_ahead
+from cpc_speech.model.features import evaluating
+
+GPU_THREADS = 4  # each holds an input on the device
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    with ExitStack() as restore:
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(count)
+        yield
+
+
+@contextmanager
+def side_by_side(
+    model: nn.Module, work: Callable[[Task], Result], tasks: Sequence[Task]
+) -> Iterator[Iterator[Result]]:
+    """Like `map`, with the model evaluating. Meanwhile the caller has one worker's share of the threads."""
+    threads = torch.get_num_threads()
+    workers = max(1, min(threads, len(tasks), threads if next(model.buffers()).is_cpu else GPU_THREADS))
+
+    def in_worker(task: Task) -> Result:
+        torch.set_num_threads(threads // workers)
+        return work(task)
+
+    with (
+        evaluating(model),
+        torch_threads(threads // workers),
+        closing(read_ahead(in_worker, tasks, workers)) as results,
+    ):
+        yield results
