@@ -14,7 +14,7 @@ from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_model
 from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.augment import Augmenter
 from cpc_speech.data.loader import Batch
-from cpc_speech.model.layers import context, convolution, dropout, predictors, winograd
+from cpc_speech.model.layers import context, convolution, dropout, winograd
 from cpc_speech.training.hardware import Hardware, choose_hardware
 from cpc_speech.training.stepper import Stepper
 
@@ -55,9 +55,6 @@ WITHOUT = {
     (training_step, "modified"): {
         "own dropout masks": mock.patch.object(
             dropout, "_mask", lambda x, p: torch.empty_like(x).bernoulli_(1 - p)
-        ),
-        "dropout fused into its product": mock.patch.object(
-            predictors.DroppedReluProduct, "apply", lambda x, weight, p: dropout.dropout(x.relu(), p) @ weight
         ),
     },
     (short_clips, "pretrained"): no_products,

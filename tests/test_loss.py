@@ -5,7 +5,7 @@ import torch
 from scipy.stats import chisquare
 
 from benchmarks.oracle import errors
-from cpc_speech.model.layers.dropout import DroppedReluProduct, dropout
+from cpc_speech.model.layers.dropout import dropout
 from cpc_speech.model.layers.predictors import _causal_attention
 from cpc_speech.model.objectives.base import Inputs, as_metrics
 from cpc_speech.model.objectives.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
@@ -123,14 +123,9 @@ def test_padding_is_no_target_no_negative_and_in_no_mean(words):
     assert results[0]["prediction.step"][1, 0] == origins + min(origins, steps - nearest)
 
 
-def dropped_in_a_product(x, rate):
-    return DroppedReluProduct.apply(x[..., None], torch.ones(len(x), 1, 1), rate)[..., 0]
-
-
-@pytest.mark.parametrize("drop", [dropout, dropped_in_a_product])
-def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls(drop):
+def test_dropout_keeps_the_mean_and_differs_between_rows_and_calls():
     ones = torch.ones(4, 100_000, requires_grad=True)
-    first, second = (drop(ones.clone(), 0.1) for _ in range(2))
+    first, second = (dropout(ones, 0.1) for _ in range(2))
     assert (first == 0).float().mean() == pytest.approx(0.1, abs=0.005)
     assert first.mean().item() == pytest.approx(1, abs=0.005)
     for one, other in [(first, second), (first[0], first[1]), (first[:, 1:], first[:, :-1])]:

@@ -1,7 +1,5 @@
 """Dropout. On a CPU, PyTorch's own masks cost more than the matrix products around them."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,24 +15,3 @@ def _mask(x: Tensor, rate: float) -> Tensor:
 
 def dropout(x: Tensor, rate: float) -> Tensor:
     return x * _mask(x, rate).div_(1 - rate) if rate and x.is_cpu else F.dropout(x, rate)
-
-
-class DroppedReluProduct(torch.autograd.Function):
-    """`dropout(relu(x)) @ weight`, batched, with no second tensor of `x`'s size. It overwrites `x`."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, rate: float) -> Tensor:
-        if rate:
-            x.mul_(_mask(x, rate) if x.is_cpu else torch.empty_like(x).bernoulli_(1 - rate))
-        hidden, weight, ctx.kept = x.relu_(), weight.to(x.dtype), 1 - rate
-        ctx.save_for_backward(hidden, weight)
-        return torch.bmm(hidden, weight).div_(ctx.kept)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        hidden, weight = ctx.saved_tensors
-        gradient = gradient / ctx.kept
-        d_x = gradient @ weight.mT
-        # No gradient passes the ReLU where the mask left a zero, so the mask is not needed again.
-        torch.ops.aten.threshold_backward(d_x, hidden, 0, grad_input=d_x)
-        return d_x, hidden.mT @ gradient, None

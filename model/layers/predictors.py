@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from ..errors import InputError
 from ..settings import HEADS, LossSettings
 from .blocks import Block, normalise
-from .dropout import DroppedReluProduct, dropout
+from .dropout import dropout
 
 
 class LinearPredictor(nn.Module):
@@ -117,8 +117,8 @@ class StackedTransformerLayer(nn.Module):
         attended = _causal_attention(query, key, value, rate, self.positions).transpose(1, 2).reshape(x.shape)
         residual_rate = rate * (self.positions is None)
         x = self.norm1(x + dropout(self.output(attended), residual_rate))
-        fed = DroppedReluProduct.apply(self.expand(x), self.contract.weight, rate)
-        return self.norm2(x + dropout(fed + self.contract.bias.to(fed.dtype), residual_rate))  # type: ignore[union-attr]
+        fed = self.contract(dropout(self.expand(x).relu_(), rate))
+        return self.norm2(x + dropout(fed, residual_rate))
 
 
 class TransformerPredictor(nn.Module):
