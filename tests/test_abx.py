@@ -3,10 +3,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from cpc_speech.api import Abx, AbxSettings, FeatureSource, load_corpus, load_model
 from cpc_speech.validation.abx.dtw import dtw_distances
+from cpc_speech.validation.abx.store import FrameStore
 from tests.helpers import read, write_corpus
 
 
@@ -20,14 +20,24 @@ def slow_dtw(x, y):
     return total / steps
 
 
-def test_batched_dtw_matches_the_textbook():
-    lengths = np.random.default_rng(0).integers(1, 14, 12)
-    items = [
-        x.numpy()
-        for x in torch.nn.functional.normalize(torch.randn(lengths.sum(), 5)).split(lengths.tolist())
-    ]
+@pytest.mark.parametrize("most_repeats", [1, 3])
+def test_dtw_of_stored_items_matches_the_textbook(most_repeats, tmp_path):
+    random = np.random.default_rng(0)
+    frames = random.standard_normal((200, 5), np.float32).repeat(
+        random.integers(most_repeats, size=200) + 1, 0
+    )
+    first = random.integers(180, size=16)  # some overlap, and some frames are in no item
+    end = first + random.integers(1, 14, 16)
+    with (tmp_path / "frames").open("w+b") as file:
+        store = FrameStore(file, first, end, 5)
+        for items in np.split(np.arange(16), 2):
+            store.write(items, iter(np.split(frames, [33, 33, 90])))
+        stored = [store.read(item) for item in range(16)]
+    assert any(len(item.distinct) < len(item.is_new) for item in stored) == (most_repeats > 1)
+    unit = frames / np.linalg.norm(frames, axis=1, keepdims=True)
+    items = [unit[a:b] for a, b in zip(first, end, strict=True)]
     expected = [[slow_dtw(a, b) for b in items[5:]] for a in items[:5]]
-    np.testing.assert_allclose(dtw_distances(items[:5], items[5:]), expected, atol=1e-5)
+    np.testing.assert_allclose(dtw_distances(stored[:5], stored[5:]), expected, atol=2e-4)
 
 
 def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):

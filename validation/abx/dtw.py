@@ -3,6 +3,8 @@
 import numba
 import numpy as np
 
+from cpc_speech.validation.abx.store import Frames
+
 # arccos(x) / pi = sqrt(1 - x) * polynomial(x) on [0, 1], to 1e-8 (Abramowitz and Stegun 4.4.46).
 TERMS = (
     -0.0012624911,
@@ -29,13 +31,21 @@ def _to_angles(cosines: np.ndarray) -> None:
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
-def _walk(costs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+def _walk(
+    costs: np.ndarray,
+    rows: np.ndarray,
+    row_is_new: np.ndarray,
+    columns: np.ndarray,
+    column_is_new: np.ndarray,
+) -> np.ndarray:
+    row_of, column_of = row_is_new.cumsum() - 1, (column_is_new.cumsum() - 1).astype(np.uint64)
     means = np.empty((len(rows) - 1, len(columns) - 1), np.float32)
     # One row of the table of totals, and of their paths' lengths, for all the column items side by side.
-    totals, lengths = np.empty(costs.shape[1], np.float32), np.zeros(costs.shape[1], np.float32)
+    totals, lengths = np.empty(len(column_of), np.float32), np.zeros(len(column_of), np.float32)
     for x in range(len(means)):
         totals[:] = FAR
         for i in range(rows[x], rows[x + 1]):
+            row = costs[row_of[i]]
             for y in range(len(columns) - 1):
                 corner, corner_length = ZERO if i == rows[x] else FAR, ZERO
                 left, left_length = FAR, ZERO
@@ -43,18 +53,24 @@ def _walk(costs: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> np.ndarra
                     up, up_length = totals[j], lengths[j]
                     best, length = min(up, corner), up_length if up < corner else corner_length
                     left_length = (left_length if left < best else length) + ONE
-                    left = min(left, best) + costs[i, j]
+                    left = min(left, best) + row[column_of[j]]
                     totals[j], lengths[j], corner, corner_length = left, left_length, up, up_length
         for y in range(len(columns) - 1):
             means[x, y] = totals[columns[y + 1] - 1] / lengths[columns[y + 1] - 1]
     return means
 
 
-def dtw_distances(first: list[np.ndarray], second: list[np.ndarray]) -> np.ndarray:
-    """Each pair's mean angle along its cheapest path, from 0 to 1. An item's rows are unit vectors."""
-    costs = np.concatenate(first) @ np.concatenate(second).T
+def _joined(items: list[Frames]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    distinct, is_new = zip(*items, strict=True)
+    return np.concatenate(distinct), np.cumsum([0, *map(len, is_new)]), np.concatenate(is_new)
+
+
+def dtw_distances(first: list[Frames], second: list[Frames]) -> np.ndarray:
+    """Each pair's mean angle along its cheapest path, from 0 to 1."""
+    (x, *rows), (y, *columns) = _joined(first), _joined(second)
+    costs = x @ y.T
     _to_angles(costs.ravel())
-    return _walk(costs, *(np.cumsum([0, *map(len, items)]) for items in (first, second)))
+    return _walk(costs, *rows, *columns)
 
 
 @numba.njit(nogil=True, cache=True)

@@ -4,12 +4,10 @@ A and X share their central phone and B has another, all in one context. The err
 X is nearer to B. A and B have one speaker; X has the same (within) or another (across).
 """
 
-import os
 import random
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import cache, partial
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -26,6 +24,7 @@ from cpc_speech.data.phones import Alignments
 from cpc_speech.data.table import number_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.validation.abx.items import Item, make_items, read_items
+from cpc_speech.validation.abx.store import FrameStore, covered
 from cpc_speech.validation.remembered import remembered
 from cpc_speech.validation.sources.base import FeatureSource
 
@@ -123,7 +122,7 @@ class Abx:
         self.cache.mkdir(parents=True, exist_ok=True)
         tasks = [self.blocks[at : at + BLOCKS_PER_TASK] for at in range(0, len(self.blocks), BLOCKS_PER_TASK)]
         with tempfile.TemporaryFile(dir=self.cache) as scratch:
-            compare = partial(self._compare, scratch, self._store(source, scratch), source.dim)
+            compare = partial(self._compare, self._store(source, scratch))
             with threadpool_limits(1, "blas"):
                 results = read_ahead(compare, tasks, cores())
                 cells = np.concatenate(list(tqdm(results, "ABX", len(tasks), False, delay=1, disable=None)))
@@ -139,66 +138,41 @@ class Abx:
             raise InputError("no ABX triple is left once the bad files are skipped")
         return {CONDITIONS[int(row[0])]: float(row[-1]) for row in cells}
 
-    def _store(self, source: FeatureSource, scratch: IO[bytes]) -> np.ndarray:
-        """Write the unit-length frames that items cover. Returns where each item starts, or -1."""
+    def _store(self, source: FeatureSource, scratch: IO[bytes]) -> FrameStore:
         order = self.used[np.argsort(self.row[self.used], kind="stable")]
         rows, firsts = np.unique(self.row[order], return_index=True)
-        by_row, starts = np.split(order, firsts[1:]), np.full(len(self.row), -1)
-
-        def covered(at: int) -> np.ndarray:
-            return np.unique(np.concatenate([np.arange(self.first[n], self.end[n]) for n in by_row[at]]))
-
-        needed = 4 * source.dim * sum(len(covered(at)) for at in range(len(rows)))
+        by_row, store = np.split(order, firsts[1:]), FrameStore(scratch, self.first, self.end, source.dim)
+        needed = 4 * source.dim * sum(len(covered(self.first[items], self.end[items])) for items in by_row)
         if needed > shutil.disk_usage(self.cache).free:
             raise InputError(
                 f"abx needs {needed / 1e9:.1f} GB in {self.cache}, more than is free. Set data.cache_dir"
             )
-
-        def write(at: int, blocks: Iterator[np.ndarray]) -> None:
-            wanted, start, done = covered(at), scratch.tell(), 0
-            for block in blocks:
-                frames = block[wanted[(wanted >= done) & (wanted < done + len(block))] - done]
-                frames /= np.sqrt(np.einsum("td,td->t", frames, frames))[:, None] + 1e-12
-                scratch.write(frames.data)
-                done += len(block)
-            starts[by_row[at]] = start + 4 * source.dim * np.searchsorted(wanted, self.first[by_row[at]])
-
-        for _ in source.map(write, self.corpus.table[rows], self.corpus.bad_files):
+        table, bad_files = self.corpus.table[rows], self.corpus.bad_files
+        for _ in source.map(lambda at, blocks: store.write(by_row[at], blocks), table, bad_files):
             pass
-        scratch.flush()
-        return starts
+        return store
 
-    def _compare(self, scratch: IO[bytes], starts: np.ndarray, dim: int, blocks: list[Block]) -> np.ndarray:
+    def _compare(self, store: FrameStore, blocks: list[Block]) -> np.ndarray:
         from cpc_speech.validation.abx.dtw import cell_errors, dtw_distances  # Numba is slow to import
 
-        @cache  # neighbouring blocks share a context, and so their items
-        def read(number: int) -> np.ndarray:
-            size = 4 * dim * (self.end[number] - self.first[number])
-            return np.frombuffer(os.pread(scratch.fileno(), size, starts[number]), np.float32).reshape(
-                -1, dim
-            )
+        def members(groups: list[list[int]]) -> np.ndarray:
+            """The readable items, and the group of each."""
+            pairs = np.array([(n, at) for at, group in enumerate(groups) for n in group])
+            return pairs[store.has(pairs[:, 0])].T.copy()
 
+        read = cache(store.read)  # neighbouring blocks share a context, and so their items
         cells = [np.empty((0, 5))]
         for own, xs in blocks:
-            y, y_group = np.array([(n, at) for at, group in enumerate(own) for n in group]).T
-            x, x_group = np.array([(n, at) for at, (_, group) in enumerate(xs) for n in group]).T
-            y_group, y, x_group, x = (
-                y_group[starts[y] >= 0],
-                y[starts[y] >= 0],
-                x_group[starts[x] >= 0],
-                x[starts[x] >= 0],
+            (y, y_group), (x, x_group) = members(own), members([group for _, group in xs])
+            if not len(x) or not len(y):
+                continue
+            rows, columns = ([*map(read, items.tolist())] for items in (x, y))
+            size = 1 + CELLS_AT_ONCE // (
+                max(len(r.distinct) for r in rows) * sum(len(c.distinct) for c in columns)
             )
-            if len(x) and len(y):
-                columns = [*map(read, y.tolist())]
-                parts = 1 + sum(map(len, columns)) * int((self.end[x] - self.first[x]).sum()) // CELLS_AT_ONCE
-                distances = [
-                    dtw_distances([*map(read, part.tolist())], columns)
-                    for part in np.array_split(x, min(parts, len(x)))
-                ]
-                a_group = np.array([at for at, _ in xs])
-                cells.append(
-                    cell_errors(
-                        np.concatenate(distances), x, x_group, a_group, y, y_group, self.phone, self.speaker
-                    )
-                )
+            distances = np.concatenate(
+                [dtw_distances(rows[at : at + size], columns) for at in range(0, len(x), size)]
+            )
+            a_group = np.array([at for at, _ in xs])
+            cells.append(cell_errors(distances, x, x_group, a_group, y, y_group, self.phone, self.speaker))
         return np.concatenate(cells)
