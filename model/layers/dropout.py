@@ -7,9 +7,10 @@ from torch.nn import functional as F
 
 
 def _mask(x: Tensor, rate: float) -> Tensor:
-    """Ones where an element is kept. Each 64-bit draw decides four of them."""
-    draws = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-x.numel() // 4))
-    kept = draws.view(np.uint16)[: x.numel()] >= min(round(rate * 2**16), 2**16 - 1)
+    """Ones where an element is kept. Each takes one byte of a 64-bit draw."""
+    bits = np.random.SFC64(int(torch.randint(2**62, ())))
+    threshold = int(256 * rate + np.random.Generator(bits).random())  # rounded at random, so right on average
+    kept = bits.random_raw(-(-x.numel() // 8)).view(np.uint8)[: x.numel()] >= min(threshold, 255)
     return torch.from_numpy(kept.view(np.uint8)).view(x.shape).to(x.dtype)
 
 

@@ -51,5 +51,5 @@ class FrameStore:
 
     def read(self, item: int) -> Frames:
         is_new = np.append(True, self.is_new[item])
-        data = os.pread(self.file.fileno(), 4 * self.dim * np.count_nonzero(is_new), self.offset[item])
+        data = os.pread(self.file.fileno(), 4 * self.dim * int(np.count_nonzero(is_new)), self.offset[item])
         return Frames(np.frombuffer(data, np.float32).reshape(-1, self.dim), is_new)
