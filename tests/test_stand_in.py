@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from cpc_speech.training import hardware
 from cpc_speech.training.stepper import Stepper
+from cpc_speech.validation import threads
 from tests.helpers import STUDENT, VARIANTS, read, write_corpus
 
 # The CPU ignores its index, so the stand-in needs no kernels. Tensors are told apart by their storage.
@@ -128,6 +129,8 @@ def stand_in(monkeypatch):
     watch("step", "in_step")
     watch("backward", "in_graph")
     watch("_update", "in_graph")
+    # The stand-in sees only the thread that it was entered in.
+    monkeypatch.setattr(threads, "read_ahead", lambda work, tasks, _: (work(task) for task in tasks))
     monkeypatch.setattr(hardware, "Hardware", lambda _, precision: make(DEVICE, precision))
     with kernels, Calls(kernels):
         yield kernels
