@@ -26,7 +26,8 @@ def test_dtw_of_stored_items_matches_the_textbook(most_repeats, tmp_path):
     frames = random.standard_normal((200, 5), np.float32).repeat(
         random.integers(most_repeats, size=200) + 1, 0
     )
-    first = random.integers(180, size=16)  # some overlap, and some frames are in no item
+    # Items overlap, but only on one side of the comparison: float32 is coarse for angles near 0.
+    first = np.concatenate([random.integers(40, size=5), random.integers(60, 180, size=11)])
     end = first + random.integers(1, 14, 16)
     with (tmp_path / "frames").open("w+b") as file:
         store = FrameStore(file, first, end, 5)
@@ -37,7 +38,7 @@ def test_dtw_of_stored_items_matches_the_textbook(most_repeats, tmp_path):
     unit = frames / np.linalg.norm(frames, axis=1, keepdims=True)
     items = [unit[a:b] for a, b in zip(first, end, strict=True)]
     expected = [[slow_dtw(a, b) for b in items[5:]] for a in items[:5]]
-    np.testing.assert_allclose(dtw_distances(stored[:5], stored[5:]), expected, atol=2e-4)
+    np.testing.assert_allclose(dtw_distances(stored[:5], stored[5:]), expected, atol=1e-5)
 
 
 def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):

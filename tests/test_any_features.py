@@ -157,7 +157,7 @@ def test_the_classifier_matches_scikit_learn(rows):
     expected = (
         LogisticRegression(C=1e4, tol=1e-7, max_iter=1000).fit(x[:rows], labels[:rows]).predict(x[rows:])
     )
-    assert (linear.classify(x[:rows], labels[:rows], x[rows:]) == expected).mean() > 0.985
+    assert (linear.classify(x[:rows], labels[:rows], x[rows:]) == expected).mean() > 0.99
 
 
 def test_a_saved_codebook_gives_the_same_units_and_is_never_overwritten(cpc, refused, trained, small):

@@ -1,4 +1,4 @@
-"""This process: its place among those that torchrun started, and its allocator. Imports no torch."""
+"""This process: its place among those that torchrun started, and its memory. Imports no torch."""
 
 import atexit
 import ctypes
@@ -39,6 +39,6 @@ def keep_freed_memory() -> None:
 
 
 def collect_garbage_rarely() -> None:
-    """PyTorch's import makes a million objects, and searching them costs half a second."""
+    """PyTorch's import makes many objects that live for good, and each collection searches them."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
