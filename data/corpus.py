@@ -14,12 +14,10 @@ import numpy as np
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.decoded import Access, decode
 from cpc_speech.data.demo import demo_corpus
-from cpc_speech.data.entry import is_audio, stem
+from cpc_speech.data.entry import stem
 from cpc_speech.data.scan import VERSION, scan
-from cpc_speech.data.sources.folders import read_folder
-from cpc_speech.data.sources.kaldi import read_kaldi
-from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing, as_text
-from cpc_speech.data.sources.manifests import locate, read_manifest
+from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing
+from cpc_speech.data.sources.opening import read_listing
 from cpc_speech.data.sources.paths import label_by_path
 from cpc_speech.data.sources.repeats import check_repeats, safe_id, with_unique_ids, without_copies
 from cpc_speech.data.sources.spans import find_channels, find_spans
@@ -97,35 +95,12 @@ def read_corpus(sources: str | list[str] | None, audio_root: str | None, setting
         raise InputError(f"audio_root {audio_root} is not a folder")
     paths = [Path(source) for source in ([sources] if isinstance(sources, str) else sources)]
     # Every source is read before any is decoded, so that a fault in the last does not wait for that.
-    listings = [_list(path, Path(audio_root) if audio_root else None, settings) for path in paths]
+    listings = [read_listing(path, Path(audio_root) if audio_root else None, settings) for path in paths]
     passed_over = sum((listing.passed_over for listing in listings), Counter[str]())
     problems: dict[str, str] = {}
     table = Table.join([_tabulate(listings.pop(0), path, settings, problems) for path in paths])
     table = without_copies(_decoded(table, problems))
     return Contents(with_unique_ids(table), problems, passed_over)
-
-
-def _list(source: Path, audio_root: Path | None, settings: DataSettings) -> Listing:
-    if not source.exists():
-        raise InputError(f"corpus {source} does not exist")
-    if source.name == "wav.scp":
-        source = source.parent
-    if (source / "wav.scp").exists():
-        listing = locate(read_kaldi(source), source / "wav.scp", audio_root)
-    elif source.is_dir():
-        listing = read_folder(source, settings)
-    elif is_audio(source.name):
-        listing = Listing(as_text([source.as_posix()]), root=source.parent)
-    else:
-        listing = read_manifest(source, audio_root, settings)
-    if not len(listing.file):
-        others = f", only {count_suffixes(listing.passed_over)}" if listing.passed_over else ""
-        raise InputError(f"{source} holds no audio (WAV, FLAC, MP3, M4A, Ogg and the like){others}")
-    return listing
-
-
-def count_suffixes(counts: Counter[str]) -> str:
-    return ", ".join(f"{suffix} ({count:,})" for suffix, count in counts.most_common())
 
 
 def _ids(listing: Listing) -> np.ndarray:

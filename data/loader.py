@@ -16,7 +16,7 @@ from cpc_speech.data.decoded import Access, decode_missing
 from cpc_speech.data.plan import Windows
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
-from cpc_speech.model.objectives.supervised import PADDING, Vocabulary
+from cpc_speech.model.vocabulary import PADDING, Vocabulary
 
 
 class Batch(NamedTuple):

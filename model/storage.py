@@ -16,8 +16,9 @@ import torch
 from .cpc import CPC
 from .errors import InputError
 from .objectives.base import Objective
-from .objectives.supervised import Supervised, Vocabulary
+from .objectives.supervised import Supervised
 from .settings import PRETRAINED, FinetuneSettings, LossSettings, ModelSettings, Settings
+from .vocabulary import Vocabulary
 
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 2

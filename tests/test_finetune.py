@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from cpc_speech.api import load_finetuned
-from cpc_speech.model.objectives.supervised import Vocabulary
+from cpc_speech.model.vocabulary import Vocabulary
 from tests.helpers import (
     ROOT,
     STUDENT,

@@ -10,8 +10,8 @@ from cpc_speech.data.plan import WindowShape
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objectives.supervised import Vocabulary
 from cpc_speech.model.settings import SAMPLE_RATE
+from cpc_speech.model.vocabulary import Vocabulary
 
 log = logging.getLogger("cpc")
 

@@ -13,9 +13,9 @@ from cpc_speech.data.sample import sample_windows
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.objectives.base import Objective
-from cpc_speech.model.objectives.supervised import Vocabulary
 from cpc_speech.model.settings import LossSettings, ModelSettings
 from cpc_speech.model.storage import read_model_file
+from cpc_speech.model.vocabulary import Vocabulary
 from cpc_speech.tracking.records import locate
 from cpc_speech.training.finetune import labelled_split
 from cpc_speech.training.hardware import Hardware
