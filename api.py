@@ -21,8 +21,9 @@ from cpc_speech.validation.abx.score import Abx
 from cpc_speech.validation.extract import write_features
 from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.probes.probe import Probes
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import baselines
+from cpc_speech.validation.sources.network import NetworkSource
 from cpc_speech.validation.sources.opening import open_source
 from cpc_speech.validation.sources.stored import StoredFeatures
 from cpc_speech.validation.units import write_units

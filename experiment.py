@@ -2,18 +2,12 @@
 
 import logging
 import re
-import warnings
 import zlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
-
-with warnings.catch_warnings(action="ignore"):  # Sacred still imports pkg_resources
-    from sacred import SETTINGS, Experiment
-    from sacred.config import chain_evaluate_config_scopes
-    from sacred.run import Run
 
 from cpc_speech.commands import COMMANDS, SACRED_COMMANDS, Command, Job, check_used
 from cpc_speech.configs.resolve import (
@@ -31,6 +25,8 @@ from cpc_speech.configs.resolve import (
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.locks import check_writable, exclusive
 from cpc_speech.tracking.console import colours_only_on_a_terminal, errors_as_one_line, open_console
+from cpc_speech.tracking.flags import check_flags, check_run_id
+from cpc_speech.tracking.sacred_compat import SETTINGS, Experiment, Run, chain_evaluate_config_scopes
 from cpc_speech.tracking.session import record
 from cpc_speech.training.launch import own_place
 from cpc_speech.training.resume import continued
@@ -53,18 +49,25 @@ class CheckedExperiment(Experiment):
         meta_info: dict[str, Any] | None = None,
         options: dict[str, Any] | None = None,
     ) -> Run:
-        name, options, rank = command_name or "train", dict(options or {}), own_place().rank
-        command, mongo = COMMANDS.get(name), options.pop("--mongo_db", None)
+        name = command_name or self.default_command
+        options = dict(options or {})
+        rank = own_place().rank
+        command = self._built_in(name)
+        # A user's own command has no run folder to mirror, so -m gives it Sacred's own observer.
+        mongo = options.pop("--mongo_db", None) if command else None
         with ExitStack() as stack:
             console = stack.enter_context(open_console(quiet=rank > 0))
             if "UPDATE" in options and not options["--debug"] and not options["--pdb"]:
                 stack.enter_context(errors_as_one_line(rank))
+            options = check_flags(options)
             given = self._given(name, config_updates or {}, named_configs, options)
             base = flatten(chain_evaluate_config_scopes(self.configurations, nest(given))[0])
             config, parent = check(_known(given), _known(base)), None
             options["--unobserved"] = options.get("--unobserved") or rank > 0
             if command and command.tracked and not options["--unobserved"]:
                 _claim(config, stack)
+                if options.get("--id"):
+                    check_run_id(options["--id"], Path(config.log_dir))
             if not rank and (name == "print_config" or (command and command.resumes)):
                 config, parent = continued(_known(given), _known(base))
 
@@ -108,6 +111,10 @@ class CheckedExperiment(Experiment):
             )
             return run
 
+    def _built_in(self, name: str) -> Command | None:
+        """None for Sacred's commands and the user's, even one that has taken the name of ours."""
+        return COMMANDS[name] if name in COMMANDS and self.commands[name] is _functions[name] else None
+
     def _given(
         self, name: str, updates: dict[str, Any], named: Sequence[str], options: dict[str, Any]
     ) -> Flat:
@@ -116,8 +123,10 @@ class CheckedExperiment(Experiment):
         if "UPDATE" in options:  # as typed, since Sacred reads `2024_01` as a number
             words = [read_assignment(word) for word in options["UPDATE"] if "=" in word]
             assigned = {k: v if k in fields() else assigned.get(k, v) for w in words for k, v in w.items()}
-        if folder := options.pop("--file_storage", None):
+        if folder := options.get("--file_storage"):
             assigned["log_dir"] = folder
+            if self._built_in(name):  # which writes its own run folder there
+                del options["--file_storage"]
         own = {key for f in self.captured_functions for key in f.signature.arguments}
         own |= {*chain_evaluate_config_scopes(self.configurations)[0], *(i.path for i in self.ingredients)}
         own -= {*Config.model_fields, "config", "work", "open_trackers"}
@@ -129,7 +138,7 @@ class CheckedExperiment(Experiment):
                 settings = flatten(self.named_configs[source](preset=nest(given)))
             else:
                 settings = read_file(source) if source else assigned
-            if name in COMMANDS:
+            if self._built_in(name):
                 check_used(name, source, settings)
             given |= settings
         return given
@@ -159,7 +168,7 @@ def _add_command(name: str, command: Command) -> None:
 
     function: Any = tracked if command.tracked else lambda config: command(config)
     function.__name__, function.__doc__ = name, command.help
-    ex.command(function, unobserved=not command.tracked)
+    _functions[name] = ex.command(function, unobserved=not command.tracked)
 
 
 # How a run began and ended is said once, by the command.
@@ -167,6 +176,7 @@ _only_warnings = logging.getLogger("cpc.sacred")
 _only_warnings.setLevel(logging.WARNING)
 _only_warnings.addFilter(lambda line: not line.getMessage().startswith(("Aborted after", "Failed after")))
 
+_functions: dict[str, Any] = {}  # what Sacred calls for each of COMMANDS
 ex = CheckedExperiment("cpc-speech", save_git_info=False)
 ex.logger, ex.default_command = logging.getLogger("cpc"), "train"  # type: ignore[assignment]
 ex.add_config(nest(flatten(Config().model_dump()) | recipe("default") | {"log_dir": "logs"}))

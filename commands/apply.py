@@ -16,7 +16,7 @@ from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
 from cpc_speech.validation.predictions import write_predictions
-from cpc_speech.validation.sources.base import NetworkSource
+from cpc_speech.validation.sources.network import NetworkSource
 from cpc_speech.validation.units import write_units
 
 log = logging.getLogger("cpc")

@@ -17,8 +17,9 @@ from cpc_speech.tracking.tracker import Tracker
 from cpc_speech.validation.abx.score import Abx
 from cpc_speech.validation.figures import comparison_figure
 from cpc_speech.validation.probes.probe import Probes
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import baselines
+from cpc_speech.validation.sources.network import NetworkSource
 
 log = logging.getLogger("cpc")
 

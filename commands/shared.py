@@ -14,8 +14,9 @@ from cpc_speech.model.settings import FRAMES_PER_SECOND
 from cpc_speech.tracking.records import locate
 from cpc_speech.training.hardware import choose_hardware
 from cpc_speech.training.launch import own_place
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import BASELINES
+from cpc_speech.validation.sources.network import NetworkSource
 from cpc_speech.validation.sources.opening import layers_of, open_source
 from cpc_speech.validation.sources.stored import StoredFeatures
 

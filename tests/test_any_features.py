@@ -13,7 +13,7 @@ from torch import nn
 from cpc_speech.api import load_model, open_source
 from cpc_speech.model import features
 from cpc_speech.validation.probes import linear
-from cpc_speech.validation.sources.base import NetworkSource
+from cpc_speech.validation.sources.network import NetworkSource
 from tests.helpers import ROOT, read, table_of, write_audio, write_corpus
 
 QUICK = ["probe.max_frames=3000", "probe.baselines=false"]

@@ -15,8 +15,8 @@ from cpc_speech.model.export import to_onnx
 from cpc_speech.model.layers.context import SpanAttentionLayer
 from cpc_speech.model.layers.convolution import convolve
 from cpc_speech.model.layers.frontend import FRONTENDS, Frontend, LogMel
-from cpc_speech.validation.sources.base import NetworkSource
 from cpc_speech.validation.sources.baselines import baselines
+from cpc_speech.validation.sources.network import NetworkSource
 from tests.helpers import ROOT, VARIANTS, config_of, objective_of
 
 every_variant = pytest.mark.parametrize("words", VARIANTS.values(), ids=VARIANTS)

@@ -16,7 +16,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from cpc_speech.model import load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.validation.sources.base import NetworkSource, sampled_frames
+from cpc_speech.validation.sources.base import sampled_frames
+from cpc_speech.validation.sources.network import NetworkSource
 from tests.helpers import (
     ROOT,
     TINY,

@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from sacred.observers import FileStorageObserver
-from sacred.run import Run
-from sacred.serializer import flatten
 
 from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.tracking.curves import COLUMNS, Curves
+from cpc_speech.tracking.sacred_compat import FileStorageObserver, Run, flatten
 from cpc_speech.tracking.tracker import STEP_LOSS, Tracker
 
 log = logging.getLogger("cpc")

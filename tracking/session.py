@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
-from sacred.run import Run
-
 from cpc_speech.configs.resolve import flatten
 from cpc_speech.configs.schema import Config
 from cpc_speech.tracking.comet import Comet, require_comet
@@ -15,6 +13,7 @@ from cpc_speech.tracking.console import Console
 from cpc_speech.tracking.observer import RunFolder, SacredTracker
 from cpc_speech.tracking.provenance import git_state
 from cpc_speech.tracking.records import process_identity
+from cpc_speech.tracking.sacred_compat import Run
 from cpc_speech.tracking.tracker import Tracker, Trackers
 
 log = logging.getLogger("cpc")

@@ -20,8 +20,9 @@ from cpc_speech.validation.probes.decoder import Decoder, reconstruction_errors,
 from cpc_speech.validation.probes.tasks import ONE_IN, Features, compute_features, plan_tasks
 from cpc_speech.validation.probes.verification import make_trials, read_trials
 from cpc_speech.validation.remembered import remembered
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource, sampled_frames
+from cpc_speech.validation.sources.base import FeatureSource, sampled_frames
 from cpc_speech.validation.sources.baselines import LogMelFeatures
+from cpc_speech.validation.sources.network import NetworkSource
 
 log = logging.getLogger("cpc")
 

@@ -14,7 +14,8 @@ from cpc_speech.model.features import Extractor
 from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.settings import FRAME, MEL_REACH, MELS
 from cpc_speech.model.storage import digest
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource, Result, Use
+from cpc_speech.validation.sources.base import FeatureSource, Result, Use
+from cpc_speech.validation.sources.network import NetworkSource
 
 CEPSTRA = 13
 BASELINES = ("logmel", "mfcc", "standardised_mfcc")

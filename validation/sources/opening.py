@@ -8,10 +8,11 @@ import torch
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.validation.sources.base import FeatureSource, NetworkSource
+from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import BASELINES, baseline
 from cpc_speech.validation.sources.cpc_audio import CpcAudioSource
 from cpc_speech.validation.sources.huggingface import HuggingFaceSource
+from cpc_speech.validation.sources.network import NetworkSource
 
 
 def open_source(
