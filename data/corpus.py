@@ -15,7 +15,7 @@ from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.decoded import Access, decode
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.entry import stem
-from cpc_speech.data.scan import VERSION, scan
+from cpc_speech.data.scan import VERSION, FlawPolicy, is_usable, scan
 from cpc_speech.data.sources.listing import ROWS_PER_BLOCK, Listing
 from cpc_speech.data.sources.opening import read_listing
 from cpc_speech.data.sources.paths import label_by_path
@@ -23,6 +23,7 @@ from cpc_speech.data.sources.repeats import check_repeats, safe_id, with_unique_
 from cpc_speech.data.sources.spans import find_channels, find_spans
 from cpc_speech.data.table import TEXT, Table, hash_texts
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.migrations import legacy_is_usable
 
 log = logging.getLogger("cpc")
 
@@ -63,6 +64,7 @@ class Contents(NamedTuple):
     table: Table  # the usable utterances
     problems: dict[str, str]  # what is wrong with the others
     passed_over: Counter[str]  # files that are not audio, by suffix
+    end_missing: list[str]  # files that are used although they lack their very end
 
     @property
     def files(self) -> int:
@@ -73,21 +75,34 @@ def load_corpus(
     sources: str | Path | Sequence[str | Path] | None,
     audio_root: str | None = None,
     settings: DataSettings | None = None,
+    legacy: bool = False,
 ) -> Corpus:
-    """Read the sources and skip their bad files."""
+    """Read the sources and skip their bad files. `legacy` reads them as a run of format 1 or 2 did."""
     listed = [sources] if isinstance(sources, str | Path) else sources
-    contents = read_corpus(
-        [*map(os.path.abspath, listed)] if listed else None, audio_root, settings or DataSettings()
-    )
+    paths = [os.path.abspath(source) for source in listed] if listed else None
+    policy = legacy_is_usable if legacy else is_usable
+    contents = read_corpus(paths, audio_root, settings or DataSettings(), policy)
     if not len(contents.table):
         file, reason = next(iter(contents.problems.items()))
         raise InputError(f"{sources} holds no usable audio. For example, {file}: {reason}")
     bad_files = BadFiles(contents.files)
     bad_files.add(contents.problems)
-    return Corpus(contents.table, bad_files)
+    if contents.end_missing:
+        log.info("%s", describe_end_missing(contents.end_missing))
+    return Corpus(contents.table.with_legacy_digests() if legacy else contents.table, bad_files)
 
 
-def read_corpus(sources: str | list[str] | None, audio_root: str | None, settings: DataSettings) -> Contents:
+def describe_end_missing(files: list[str]) -> str:
+    count = "1 file" if len(files) == 1 else f"{len(files):,} files"
+    return f"Cut short by 0.1 s at most, and read all the same: {count}, such as {files[0]}"
+
+
+def read_corpus(
+    sources: str | list[str] | None,
+    audio_root: str | None,
+    settings: DataSettings,
+    policy: FlawPolicy = is_usable,
+) -> Contents:
     if sources is None:
         log.info("No corpus was given: using the SYNTHETIC demo corpus, which is not real speech.")
         sources = str(demo_corpus(settings))
@@ -98,9 +113,12 @@ def read_corpus(sources: str | list[str] | None, audio_root: str | None, setting
     listings = [read_listing(path, Path(audio_root) if audio_root else None, settings) for path in paths]
     passed_over = sum((listing.passed_over for listing in listings), Counter[str]())
     problems: dict[str, str] = {}
-    table = Table.join([_tabulate(listings.pop(0), path, settings, problems) for path in paths])
+    end_missing: list[str] = []
+    table = Table.join(
+        [_tabulate(listings.pop(0), path, settings, policy, problems, end_missing) for path in paths]
+    )
     table = without_copies(_decoded(table, problems))
-    return Contents(with_unique_ids(table), problems, passed_over)
+    return Contents(with_unique_ids(table), problems, passed_over, list(dict.fromkeys(end_missing)))
 
 
 def _ids(listing: Listing) -> np.ndarray:
@@ -113,18 +131,29 @@ def _ids(listing: Listing) -> np.ndarray:
     return ids
 
 
-def _tabulate(listing: Listing, source: Path, settings: DataSettings, problems: dict[str, str]) -> Table:
+def _tabulate(
+    listing: Listing,
+    source: Path,
+    settings: DataSettings,
+    policy: FlawPolicy,
+    problems: dict[str, str],
+    end_missing: list[str],
+) -> Table:
     """The listing's usable rows, in the order of their ids. The others are added to `problems`."""
     ids = _ids(listing)
     speaker, recording, speakers_from = label_by_path(listing, settings.speaker_pattern)
     cache = None if settings.decode_once is False else settings.cache
     headers = scan(
-        listing.file, settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz", cache
+        listing.file,
+        settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz",
+        cache,
+        policy,
     )
     start, end, outside = find_spans(listing.times, headers, source, settings)
     channel, lacking = find_channels(listing, headers, source, settings)
 
     usable = start < end
+    end_missing += headers.end_missing
     problems |= headers.problems
     problems |= dict.fromkeys(listing.file[(headers.rate > 0) & (headers.length == 0)].tolist(), "empty")
     for row, fault in (outside | lacking).items():

@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.data.corpus import read_corpus
+from cpc_speech.data.corpus import describe_end_missing, read_corpus
 from cpc_speech.data.decoded import Access
 from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.data.locks import check_writable
@@ -32,6 +32,7 @@ class Inspection:
     problems: dict[str, str]
     files: int
     passed_over: Counter[str]
+    end_missing: list[str]  # files that are used although they lack their very end
 
     def summary(self) -> dict[str, float]:
         return {
@@ -57,6 +58,8 @@ class Inspection:
                 lines.append(f"Labels: {', '.join(table.label_names)}")
         if self.passed_over:
             lines.append(f"Passed over: {count_suffixes(self.passed_over)}")
+        if self.end_missing:
+            lines.append(describe_end_missing(self.end_missing))
         lines += [f"Problem: {file}: {reason}" for file, reason in self.problems.items()]
         return [*lines, f"Problem files: {len(self.problems)}"]
 
@@ -119,7 +122,9 @@ def inspect_corpus(
     table, damaged = contents.table, _damage(contents.table)
     if damaged:
         table = table[np.array([file not in damaged for file in table.file])]
-    inspection = Inspection(table, contents.problems | damaged, contents.files, contents.passed_over)
+    inspection = Inspection(
+        table, contents.problems | damaged, contents.files, contents.passed_over, contents.end_missing
+    )
     if out:
         inspection.write(out)
     return inspection

@@ -78,7 +78,9 @@ def split_corpus(corpus: Table, valid: Table | None, shape: WindowShape) -> Spli
     corpus = usable(corpus, "corpus")
     if valid is None:
         train, valid = hold_out(corpus)
-        seen = np.setdiff1d(corpus.keys(), valid.keys())
+        # A held-out utterance is heard all the same if a copy of it is trained on.
+        unheard = np.setdiff1d(valid.keys(), train.keys())
+        seen = np.setdiff1d(corpus.keys(), unheard)
     else:
         train = _without(corpus, valid)
         seen = train.keys()

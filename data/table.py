@@ -11,6 +11,7 @@ import numpy as np
 from cpc_speech.data.decoded import Access, DecodedFile
 from cpc_speech.model.audio import MIXED, read_audio
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.migrations import legacy_digests
 from cpc_speech.model.settings import SAMPLE_RATE
 
 TEXT = np.dtypes.StringDType()
@@ -60,7 +61,7 @@ class Table:
     recording: np.ndarray
     rate: np.ndarray  # of the file
     stamp: np.ndarray  # of the file where it lies; changes when that is touched
-    digest: np.ndarray  # of the file's content; equal for copies
+    digest: np.ndarray  # a hash of all the file's bytes; equal for copies, whatever their names
     channel: np.ndarray = field(default_factory=NO_ROWS.copy)  # from 0, or MIXED
     access: np.ndarray = field(default_factory=NO_ROWS.copy)  # how the file can be read: an `Access`
     listed: np.ndarray = field(default_factory=NO_ROWS.copy)
@@ -142,6 +143,16 @@ class Table:
         """Identify each utterance wherever the corpus lies and however it is listed."""
         channel = (self.channel.astype(np.int64) - MIXED) * 0x2545F4914F6CDD1D
         return self.digest + self.start * 0x1E3779B97F4A7C15 + self.end + channel  # wraps around
+
+    def with_legacy_digests(self) -> Self:
+        """The table whose keys and fingerprint are those that formats 1 and 2 stored."""
+        return replace(self, digest=legacy_digests(self.file))
+
+    def is_among(self, keys: np.ndarray) -> np.ndarray:
+        """Which utterances a model's `seen` names. A model may have keys of any format, or a mixture."""
+        if not len(keys):
+            return np.zeros(len(self), bool)
+        return np.isin(self.keys(), keys) | np.isin(self.with_legacy_digests().keys(), keys)
 
     def takes(self) -> np.ndarray:
         """Equal for rows of the same speech, as from VCTK's two microphones. Splits keep them together."""

@@ -10,6 +10,7 @@ import re
 import stat
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
+from enum import IntEnum
 from itertools import groupby
 from os import PathLike
 from typing import Any, NamedTuple
@@ -53,6 +54,26 @@ class AudioError(InputError):
     def __init__(self, file: File, reason: str) -> None:
         super().__init__(f"{file}: {reason}")
         self.reason = reason
+
+
+class Flaw(IntEnum):
+    """What is wrong with a file that can be read all the same."""
+
+    NONE = 0
+    END_MISSING = 1  # so little that the rest is used
+    TRUNCATED = 2
+    JOINED = 3  # only the first of the joined files can be read
+
+
+FLAW_REASONS = {Flaw.END_MISSING: TRUNCATED, Flaw.TRUNCATED: TRUNCATED, Flaw.JOINED: OVERLONG}
+
+
+def find_flaw(file: File) -> Flaw:
+    sound = _open_exact(file)
+    if sound is None:
+        return Flaw.NONE
+    with sound:
+        return Flaw.END_MISSING if _missing_seconds(file, sound) else Flaw.NONE
 
 
 class Header(NamedTuple):
@@ -163,17 +184,26 @@ def _open_exact(file: File) -> soundfile.SoundFile | None:
     return None
 
 
+def _missing_seconds(file: File, sound: soundfile.SoundFile) -> float:
+    """How much earlier the file ends than its header says."""
+    seconds = sound.frames / sound.samplerate
+    if sound.format == "NIST":
+        missing = estimate_seconds(file) - seconds
+        return missing if missing * sound.samplerate > 1 else 0
+    sizes = [(int(stated), int(real)) for stated, real in CUT_OFF.findall(sound.extra_info)]
+    shares = [(stated - real) / max(1, real) for stated, real in sizes if real < stated < UNKNOWN_SIZE]
+    return seconds * max(shares, default=0)
+
+
 def _check_size(file: File, sound: soundfile.SoundFile) -> None:
     report = sound.extra_info
-    if any(int(real) < int(stated) < UNKNOWN_SIZE for stated, real in CUT_OFF.findall(report)):
+    if _missing_seconds(file, sound) > min(0.1, 0.1 * sound.frames / sound.samplerate):
         raise AudioError(file, TRUNCATED)
     if UNEXPLAINED.search(report) and (bits := re.search(r"\d+|FLOAT|DOUBLE", sound.subtype)):
         width = int({"FLOAT": "32", "DOUBLE": "64"}.get(bits[0], bits[0])) / 8
         # Tags may follow the audio, but are small beside it.
         if os.path.getsize(file) > 1.25 * sound.frames * sound.channels * width + 2**14:
             raise AudioError(file, OVERLONG)
-    if sound.format == "NIST" and estimate_seconds(file) * sound.samplerate > sound.frames + 1:
-        raise AudioError(file, TRUNCATED)
 
 
 def _check_scale(file: File, sound: soundfile.SoundFile) -> None:

@@ -21,7 +21,7 @@ from .settings import PRETRAINED, FinetuneSettings, LossSettings, ModelSettings,
 from .vocabulary import Vocabulary
 
 FORMAT = "cpc-speech"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PRETRAINED_FILE = Path(__file__).with_name("pretrained.safetensors")
 MAX_WEIGHTS = 500_000_000
 

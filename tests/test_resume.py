@@ -190,10 +190,10 @@ def test_format_1_files_still_open(cpc):
 
 def test_files_of_a_newer_format_are_refused(refused):
     shutil.copytree(FIXTURES / "run", "logs/1")
-    torch.save({"format_version": 3}, "logs/1/checkpoints/step-9.pt")
-    save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "3"})
-    assert "format version 3" in refused("train", "resume=1")
-    assert "format version 3" in refused("probe", "checkpoint=new.safetensors")
+    torch.save({"format_version": 99}, "logs/1/checkpoints/step-9.pt")
+    save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "99"})
+    assert "format version 99" in refused("train", "resume=1")
+    assert "format version 99" in refused("probe", "checkpoint=new.safetensors")
 
 
 @pytest.mark.slow

@@ -45,10 +45,10 @@ def worker_count(wanted: int | None, hardware: Hardware) -> int:
     return 0 if hardware.device.type == "cpu" else max(1, min(8, cores() // own_place().local_size - 1))
 
 
-def read_data(config: Config) -> tuple[Split, WindowShape, Vocabulary | None, BadFiles]:
-    corpus = load_corpus(config.corpus, config.audio_root, config.data)
+def read_data(config: Config, legacy: bool = False) -> tuple[Split, WindowShape, Vocabulary | None, BadFiles]:
+    corpus = load_corpus(config.corpus, config.audio_root, config.data, legacy)
     valid = (
-        load_corpus(config.valid_corpus, config.audio_root, config.data).table
+        load_corpus(config.valid_corpus, config.audio_root, config.data, legacy).table
         if config.valid_corpus
         else None
     )
@@ -63,13 +63,13 @@ def read_data(config: Config) -> tuple[Split, WindowShape, Vocabulary | None, Ba
     return split, shape, vocabulary, corpus.bad_files
 
 
-def make_augmenter(config: Config, hardware: Hardware, seed: int) -> Augmenter:
+def make_augmenter(config: Config, hardware: Hardware, seed: int, legacy: bool = False) -> Augmenter:
     if not config.augment.noise_corpus:
         return Augmenter(config.augment)
     settings = config.data.model_copy(
         update=dict.fromkeys(("speaker_pattern", "speaker_column", "time_unit", "first_channel"))
     )
-    noise = load_corpus(config.augment.noise_corpus, None, settings)
+    noise = load_corpus(config.augment.noise_corpus, None, settings, legacy)
     return Augmenter(config.augment, read_noise(noise, seed).to(hardware.device))
 
 

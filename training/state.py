@@ -19,8 +19,8 @@ from torch import Tensor
 
 from cpc_speech.data.files import atomic
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.migrations import upgrade_checkpoint
 from cpc_speech.model.objectives.base import Totals
-from cpc_speech.model.objectives.infonce import name_sums
 from cpc_speech.model.storage import FORMAT_VERSION, check_version
 from cpc_speech.tracking.curves import Curves
 from cpc_speech.training.schedule import Progress
@@ -63,6 +63,7 @@ class TrainingState:
     metrics: dict[str, float] = field(default_factory=dict)
     best: Best | None = None
     curves: Curves = field(default_factory=Curves)
+    legacy_corpus: bool = False  # the run began in format 1 or 2, and reads its corpora as it did then
 
     def save(self, run: Path, keep: int | None) -> None:
         path = run / "checkpoints" / f"step-{self.progress.step}.pt"
@@ -89,8 +90,7 @@ class TrainingState:
             log.warning("%s is damaged: trying the checkpoint before it.", path)
             return None
         check_version(version, path)
-        if version == 1:
-            _upgrade_format_1(stored)
+        upgrade_checkpoint(stored, version)
         stored["progress"], stored["curves"] = Progress(**stored["progress"]), Curves(stored["curves"])
         return cls(**stored | {"best": stored["best"] and Best(**stored["best"])})
 
@@ -120,13 +120,3 @@ def _newest_first(run: Path, last_step: float = math.inf) -> list[Path]:
     names = (re.fullmatch(r"step-(\d+)\.pt", path.name) for path in (run / "checkpoints").glob("*"))
     steps = sorted((int(match[1]) for match in names if match), reverse=True)
     return [run / "checkpoints" / f"step-{step}.pt" for step in steps if step <= last_step]
-
-
-def _upgrade_format_1(stored: dict[str, Any]) -> None:
-    """It had other names, InfoNCE's sums side by side, and perhaps the untrained model as its best."""
-    sums, best, stored["metrics"] = stored["totals"], stored["best"], stored.pop("figures")
-    parts = [] if sums is None else sums.split(stored["config"]["loss"]["steps"], 1)
-    stored["totals"] = name_sums(dict(zip(("main", "voice"), parts, strict=False))) if parts else {}
-    if best:
-        best["metrics"] = best.pop("figures")
-        stored["best"] = best if best["step"] else None

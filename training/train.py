@@ -17,6 +17,7 @@ from cpc_speech.data.files import write_atomically
 from cpc_speech.data.loader import WindowReader
 from cpc_speech.data.locks import check_writable
 from cpc_speech.data.plan import BatchPlan
+from cpc_speech.data.silence import check_not_silent
 from cpc_speech.data.table import hash_texts
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.errors import InputError
@@ -78,8 +79,9 @@ class Training:
         )
         check_size(lambda: make_objective(make_network(config.model), config.loss))
 
+        legacy = state is not None and state.legacy_corpus
         with ranks.one_per_node_first():
-            split, shape, vocabulary, bad_files = setup.read_data(config)
+            split, shape, vocabulary, bad_files = setup.read_data(config, legacy)
             reader = WindowReader(split.train, config.data, vocabulary)
         fingerprints = {"corpus": split.train.fingerprint(), "valid_corpus": split.valid.fingerprint()}
         if vocabulary:
@@ -97,8 +99,9 @@ class Training:
 
         hardware.seed(seed)
         task = make_objective(make_network(config.model), config.loss)
-        augment = setup.make_augmenter(config, hardware, seed)
+        augment = setup.make_augmenter(config, hardware, seed, legacy)
         if not state:
+            check_not_silent(split)
             seen = torch.tensor(setup.initialise(task, config, split))
             windows = shape.windows_per_bucket(split.train.length)
             sizes = find_batch_sizes(config.batch_size, task, augment, hardware, windows, ranks)

@@ -87,7 +87,7 @@ class Probes:
                 np.unique(self.trials.pairs),
                 {"chance": 0.5, "test_examples": len(self.trials.same)},
             )
-        seen = np.isin(table.keys(), model.seen)
+        seen = table.is_among(model.seen)
         for name, tested in rows.items():
             counts[name] |= {"test_utterances": len(tested), "test_speakers": len(table[tested].speakers)}
             counts[name]["heard_in_pretraining"] = float(seen[tested].mean())
