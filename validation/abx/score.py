@@ -25,7 +25,7 @@ from cpc_speech.data.table import number_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.validation.abx.items import Item, make_items, read_items
 from cpc_speech.validation.abx.store import FrameStore, covered
-from cpc_speech.validation.remembered import remembered
+from cpc_speech.validation.baseline_cache import cached_baseline_scores
 from cpc_speech.validation.sources.base import FeatureSource
 
 CONDITIONS = ("within", "across")
@@ -116,7 +116,7 @@ class Abx:
             self.speaker,
             self.blocks,
         )
-        return remembered(self.cache, source, task, lambda: self._errors(source))
+        return cached_baseline_scores(self.cache, source, task, lambda: self._errors(source))
 
     def _errors(self, source: FeatureSource) -> dict[str, float]:
         self.cache.mkdir(parents=True, exist_ok=True)

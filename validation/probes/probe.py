@@ -15,11 +15,11 @@ from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.phones import Alignments
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME, SAMPLE_RATE
+from cpc_speech.validation.baseline_cache import cached_baseline_scores
 from cpc_speech.validation.figures import confusion_figure, panels_figure, tsne_figure
 from cpc_speech.validation.probes.decoder import Decoder, reconstruction_errors, to_audio
 from cpc_speech.validation.probes.tasks import ONE_IN, Features, compute_features, plan_tasks
 from cpc_speech.validation.probes.verification import make_trials, read_trials
-from cpc_speech.validation.remembered import remembered
 from cpc_speech.validation.sources.base import FeatureSource, sampled_frames
 from cpc_speech.validation.sources.baselines import LogMelFeatures
 from cpc_speech.validation.sources.network import NetworkSource
@@ -71,7 +71,9 @@ class Probes:
             report.probes[name][title] = scores
         task = self.corpus.table.fingerprint(), self.wanted, self.tasks, self.trials
         for other, source in (beside or {}).items():
-            for name, scores in remembered(self.cache, source, task, partial(self._scores, source)).items():
+            for name, scores in cached_baseline_scores(
+                self.cache, source, task, partial(self._scores, source)
+            ).items():
                 report.probes[name][other] = scores
         return report
 

@@ -15,10 +15,13 @@ from cpc_speech.validation.sources.baselines import BASELINES
 PROTOCOL = 2  # raise it when a score or a baseline is computed differently
 
 
-def remembered(
+def cached_baseline_scores(
     cache: Path, source: FeatureSource, task: Any, score: Callable[[], dict[str, Any]]
 ) -> dict[str, Any]:
-    """`task` holds everything but the source that the scores depend on."""
+    """Return `score()`, from the cache if `source` is a baseline.
+
+    `task` holds everything but the source that the scores depend on.
+    """
     if source.identity.get("name") not in (*BASELINES, "untrained"):
         return score()
     key = hashlib.sha256(pickle.dumps((PROTOCOL, source.identity, task))).hexdigest()
