@@ -154,10 +154,15 @@ def in_pieces(
     samples: int,
     hop: int,
     frame: int,
+    longest: int | None = None,
 ) -> Iterator[Frames]:
-    """`work` on equal pieces of a long recording, each with a margin whose frames are dropped."""
-    size = _round_up(-(-samples // max(1, -(-samples // SAMPLES_AT_ONCE))), hop) or hop
+    """`work` on equal pieces of a long recording, each with a margin whose frames are dropped.
+
+    `longest` is the most samples that `work` can take, margins included.
+    """
     margin = _round_up(MARGIN, hop)
+    at_once = min(SAMPLES_AT_ONCE, longest - 2 * margin) if longest else SAMPLES_AT_ONCE
+    size = _round_up(-(-samples // max(1, -(-samples // at_once))), hop) or hop
     for start in range(0, max(samples, 1), size):
         first, is_last = max(0, start - margin), start + size >= samples
         frames = work(read(first, min(samples, start + size + margin)))

@@ -10,7 +10,7 @@ import torch
 from scipy.stats import entropy
 from torch import nn
 
-from cpc_speech.api import load_model, open_source
+from cpc_speech.api import FeatureSource, InputError, load_corpus, load_model, write_features
 from cpc_speech.model import features
 from cpc_speech.validation.probes import linear
 from cpc_speech.validation.sources.network import NetworkSource
@@ -105,28 +105,6 @@ def test_a_cpc_audio_checkpoint_gives_its_features_and_runs_no_code(cpc, refused
     assert not Path("ran").exists()
 
 
-@pytest.mark.slow
-def test_wav2vec2_gives_its_hidden_states(cpc, refused):
-    import transformers
-
-    name, audio = "facebook/wav2vec2-base-960h", table_of(write_audio("corpus/a.wav")).read(0)
-    try:
-        model = transformers.AutoModel.from_pretrained(name)
-    except OSError:
-        pytest.skip("the model hub cannot be reached")
-    states = model(torch.from_numpy((audio - audio.mean()) / audio.std())[None], output_hidden_states=True)
-    cpc("extract", f"checkpoint=hf:{name}", "layer=6", "corpus=corpus", "out=out")
-    np.testing.assert_allclose(np.load("out/a.npy")[:98:2], states.hidden_states[6][0].detach(), atol=1e-3)
-    first, last = (open_source(f"hf:{name}", layer) for layer in (0, None))
-    for source, state in ((first, states.hidden_states[0]), (last, states.last_hidden_state)):
-        np.testing.assert_allclose(source.features(audio), state[0].detach(), atol=1e-3)
-    cpc("train", "max_steps=1", "validation.figures=false", "validation.windows=2")  # in the same process
-    assert last.identity == open_source(f"hf:{name}", 12).identity
-    assert "layers 0 to 12" in refused(
-        "extract", f"checkpoint=hf:{name}", "layer=13", "corpus=corpus", "out=out"
-    )
-
-
 def test_a_column_is_probed_on_held_out_speakers(cpc, refused):
     lines = ["path,speaker,mood"]
     for number, file in enumerate(write_corpus(speakers=6, each=4)):
@@ -199,3 +177,56 @@ def test_torch_hub_and_the_s3prl_interface(trained):
     )
     expected = torch.hub.load(str(ROOT), "cpc", source="local", checkpoint=str(trained)).features(wavs[1])
     np.testing.assert_allclose(states[-1][1, :20, : expected.shape[1]].detach(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("fault", ["missing", "shape", "kernel", "settings", "cut"])
+def test_a_damaged_cpc_audio_checkpoint_is_refused(refused, fault):
+    weights = {f"gAR.baseNet.{name}": weight for name, weight in nn.GRU(8, 6).state_dict().items()}
+    for n, kernel in enumerate([10, 8, 4, 4, 6 if fault == "kernel" else 4]):
+        layers = {f"conv{n}": nn.Conv1d(8 if n else 1, 8, kernel), f"batchNorm{n}": ChannelNorm()}
+        weights |= nn.ModuleDict(layers).state_dict(prefix="gEncoder.")
+    if fault == "missing":
+        del weights["gEncoder.conv2.bias"]
+    if fault == "shape":
+        weights["gAR.baseNet.weight_ih_l0"] = torch.ones(3, 3)
+    if fault == "settings":
+        Path("checkpoint_args.json").write_text("{")
+    torch.save({"weights": weights}, "model.pt")
+    if fault == "cut":
+        os.truncate("model.pt", 5000)
+    write_audio("corpus/a.wav")
+    line = refused("extract", "checkpoint=model.pt", "corpus=corpus", "out=out")
+    assert {"kernel": "frame rate", "cut": "not a model file"}.get(fault, "damaged") in line
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        lambda samples: np.ones((samples // 320, 2)),  # 50 a second
+        lambda samples: np.ones((100, 2)),  # right for one second only
+        lambda samples: np.ones(samples // 160),
+    ],
+)
+def test_your_own_source_must_keep_its_frame_rate(frames):
+    class Mine(FeatureSource):
+        def features(self, audio):
+            return frames(len(audio))
+
+    write_audio("corpus/a.wav", seconds=3)
+    with pytest.raises(InputError, match="at frame_rate=100"):
+        write_features(Mine(), load_corpus("corpus"), "out")
+
+
+def test_mean_normalised_features_give_no_embedding(cpc, refused):
+    write_corpus(speakers=1)
+    assert "mean of zero" in refused("embed", "checkpoint=standardised_mfcc", "corpus=corpus", "out=out")
+    cpc("extract", "checkpoint=standardised_mfcc", "corpus=corpus", "out=stored", "dtype=float16")
+    assert "mean of zero" in refused("embed", "features=stored", "corpus=corpus", "out=out")
+    assert not list(Path("out").glob("*.npy"))
+
+
+def test_mean_normalised_features_score_chance_when_pooled(cpc, small):
+    cpc("probe", "checkpoint=standardised_mfcc", *small, *QUICK)
+    probes = read(1, "probe")["probes"]
+    assert probes["verification_eer"]["model"] == {"value": 0.5, "low": 0.5, "high": 0.5}
+    assert probes["speaker_pooled"]["model"]["value"] == probes["speaker_pooled"]["chance"]

@@ -12,7 +12,7 @@ from cpc_speech.data.files import write_atomically
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import BASELINES
 
-PROTOCOL = 2  # raise it when a score or a baseline is computed differently
+PROTOCOL = 3  # raise it when a score or a baseline is computed differently
 
 
 def cached_baseline_scores(

@@ -13,9 +13,9 @@ from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.data.locks import writing_to
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import pool
 from cpc_speech.model.settings import FRAME
 from cpc_speech.validation.sources.base import FeatureSource
+from cpc_speech.validation.sources.pooling import embedding
 
 NPY_HEADER_BYTES = 128
 # What each file was made from. A line is added once its file is whole, and an id's last line counts.
@@ -53,7 +53,7 @@ def write_features(
             with atomic(out / f"{todo.id[row]}.npy", sync=False) as npy:
                 header = {"descr": kind.str, "fortran_order": False, "shape": shape}
                 np.lib.format.write_array_header_1_0(npy, header)
-                for block in [pool(blocks)] if pooled else blocks:
+                for block in [embedding(blocks, source.title)] if pooled else blocks:
                     if kind == np.float16 and np.abs(block).max(initial=0) > np.finfo(np.float16).max:
                         raise InputError(f"the features of {todo.id[row]} are too large for float16")
                     npy.write(np.ascontiguousarray(block, kind).data)

@@ -1,5 +1,6 @@
 """The seam between features and what judges them: a whole corpus's frames, in bounded memory."""
 
+import math
 import uuid
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -13,9 +14,14 @@ from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND, SAMPLE_RATE
+from cpc_speech.validation.sources.pooling import FrameMean
 
 Result = TypeVar("Result")
 Use = Callable[[int, Iterator[np.ndarray]], Result]
+
+# By how much an utterance's frames may miss its duration, since models differ in how they treat its ends.
+SLACK_SECONDS = 0.1
+SLACK_FRAMES = 2
 
 
 def progress_bar(table: Table) -> tqdm:
@@ -29,7 +35,7 @@ class FeatureSource:
     seen = np.zeros(0, np.int64)  # keys of the utterances that it was trained on
 
     def features(self, audio: np.ndarray) -> np.ndarray:
-        """`[samples]` at 16 kHz to `[frames, dim]`."""
+        """`[samples]` at 16 kHz to `[frames, dim]`. Frame t describes t to t + 1 over `frame_rate`."""
         raise NotImplementedError
 
     def read(self, table: Table, row: int) -> np.ndarray:
@@ -37,7 +43,9 @@ class FeatureSource:
 
     @cached_property
     def dim(self) -> int:
-        return self.features(np.zeros(SAMPLE_RATE, np.float32)).shape[1]
+        frames = np.asarray(self.features(np.zeros(SAMPLE_RATE, np.float32)))
+        self.check_shape(frames, SAMPLE_RATE, f"the output of {self.title}")
+        return frames.shape[1]
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -46,27 +54,51 @@ class FeatureSource:
 
     @property
     def title(self) -> str:
-        known = self.identity
-        return (
-            f"{known['file']} (step {known['step']}, {known['layer']})" if "file" in known else known["name"]
-        )
+        identity = self.identity
+        if "file" in identity:
+            return f"{identity['file']} (step {identity['step']}, {identity['layer']})"
+        return identity["name"]
+
+    def check_shape(self, frames: np.ndarray, samples: int, name: str) -> None:
+        """Refuse frames that are not of `samples` of audio at `frame_rate`: they would be misaligned."""
+        if not 0 < self.frame_rate < math.inf:
+            raise InputError(f"frame_rate must be a number above 0, not {self.frame_rate}")
+        seconds = samples / SAMPLE_RATE
+        slack = SLACK_FRAMES + SLACK_SECONDS * self.frame_rate
+        is_matrix = frames.ndim == 2 and frames.shape[1] > 0
+        if not is_matrix or abs(len(frames) - seconds * self.frame_rate) > slack:
+            raise InputError(
+                f"{name} has shape {frames.shape} for {seconds:.2f} s of audio, which is not "
+                f"[frames, dim] at frame_rate={self.frame_rate:g}"
+            )
+
+    def read_checked(self, table: Table, row: int) -> np.ndarray:
+        """An utterance's frames at `frame_rate`: finite, float32, `dim` wide and of the right number."""
+        frames = np.asarray(self.read(table, row), np.float32)
+        name = table.id[row]
+        self.check_shape(frames, int(table.end[row] - table.start[row]), f"{self.title}'s output for {name}")
+        if frames.shape[1] != self.dim or not np.isfinite(frames).all():
+            raise InputError(f"the features of {name} are not finite, or not {self.dim} wide")
+        return frames
 
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
         """Yield `row, use(row, blocks)` for each readable utterance. The blocks are its frames, in order."""
         with progress_bar(table) as bar:
             for row, samples in enumerate(table.length):
                 try:
-                    frames = np.asarray(self.read(table, row), np.float32)
-                    if frames.shape[1:] != (self.dim,) or not np.isfinite(frames).all():
-                        raise InputError(
-                            f"the features of {table.id[row]} are not finite, or not {self.dim} wide"
-                        )
-                    frames = frames if len(frames) else np.zeros((1, self.dim), np.float32)
-                    nearest = (np.arange(samples // FRAME) + 0.5) * self.frame_rate // FRAMES_PER_SECOND
-                    yield row, use(row, iter([frames.take(nearest.astype(int), 0, mode="clip")]))
+                    frames = self._every_10_ms(self.read_checked(table, row), samples)
+                    yield row, use(row, iter([frames]))
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
                 bar.update()
+
+    def _every_10_ms(self, frames: np.ndarray, samples: int) -> np.ndarray:
+        """For each 10 ms of the audio, the frame that covers its middle."""
+        if not len(frames):
+            return np.zeros((samples // FRAME, self.dim), np.float32)
+        middles = np.arange(samples // FRAME) + 0.5
+        covering = middles * self.frame_rate // FRAMES_PER_SECOND
+        return frames.take(covering.astype(int), axis=0, mode="clip")
 
 
 def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
@@ -80,8 +112,10 @@ def sampled_frames(table: Table, limit: int) -> list[np.ndarray]:
 
 def pick_frames(blocks: Iterator[np.ndarray], wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The `wanted` frames (ascending), and the mean of all of them."""
-    picked, count, total = [], 0, np.zeros(1)
+    picked = []
+    mean = FrameMean()
     for block in blocks:
-        picked.append(block[wanted[(wanted >= count) & (wanted < count + len(block))] - count])
-        count, total = count + len(block), total + block.sum(0)
-    return np.concatenate(picked), (total / max(1, count)).astype(np.float32)
+        rows = wanted - mean.count
+        picked.append(block[rows[(rows >= 0) & (rows < len(block))]])
+        mean.add(block)
+    return np.concatenate(picked), mean.value()

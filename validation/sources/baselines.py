@@ -45,7 +45,10 @@ class MFCC(LogMelFeatures):
 
 
 def standardise(frames: np.ndarray) -> np.ndarray:
-    return (frames - frames.mean(0)) / (frames.std(0) + 1e-5) if len(frames) else frames
+    if not len(frames):
+        return frames
+    centred = frames - frames.mean(0, np.float64)  # float32 leaves a mean behind in long recordings
+    return (centred / (centred.std(0) + 1e-5)).astype(np.float32)
 
 
 class Standardised(NetworkSource):
