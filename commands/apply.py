@@ -50,10 +50,11 @@ def units(config: Config) -> dict[str, float]:
 def predict(config: Config) -> dict[str, float]:
     if not isinstance(config.checkpoint, str):
         raise InputError("set checkpoint to one finetune run")
-    out, device = output_path(config), choose_hardware(config.device).device
-    model = load_finetuned(
-        locate(config.checkpoint, config.log_dir), device, import_class(config.network, CPC)
-    )
+    out = output_path(config)
+    if own_place().rank:  # under torchrun, the first process writes the one file
+        return {}
+    run = locate(config.checkpoint, config.log_dir)
+    model = load_finetuned(run, choose_hardware(config.device).device, import_class(config.network, CPC))
     errors = write_predictions(model, open_corpus(config), out)
     for name, (edits, count) in errors.items():
         unit = "words" if name.endswith("words") else model.vocabulary.kind

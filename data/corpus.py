@@ -21,6 +21,7 @@ from cpc_speech.data.sources.opening import read_listing
 from cpc_speech.data.sources.paths import label_by_path
 from cpc_speech.data.sources.repeats import check_repeats, safe_id, with_unique_ids, without_copies
 from cpc_speech.data.sources.spans import find_channels, find_spans
+from cpc_speech.data.sources.transcripts import with_transcripts
 from cpc_speech.data.table import TEXT, Table, hash_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.migrations import legacy_is_usable
@@ -118,7 +119,8 @@ def read_corpus(
         [_tabulate(listings.pop(0), path, settings, policy, problems, end_missing) for path in paths]
     )
     table = without_copies(_decoded(table, problems))
-    return Contents(with_unique_ids(table), problems, passed_over, list(dict.fromkeys(end_missing)))
+    table = with_transcripts(with_unique_ids(table), settings)
+    return Contents(table, problems, passed_over, list(dict.fromkeys(end_missing)))
 
 
 def _ids(listing: Listing) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Reading the entries of users' lists: names of audio files, and times."""
+"""Reading the entries of users' lists: names of audio files and of columns, and times."""
 
 import math
 import re
@@ -19,7 +19,9 @@ def is_audio(name: str) -> bool:
 
 
 def format_rank(file: str) -> int:
-    return next((at for at, suffix in enumerate(AUDIO_SUFFIXES) if file.lower().endswith(suffix)), 99)
+    """Lower for the format that is better to keep."""
+    ranks = (rank for rank, suffix in enumerate(AUDIO_SUFFIXES) if file.lower().endswith(suffix))
+    return next(ranks, len(AUDIO_SUFFIXES))
 
 
 def stem(file: str) -> str:
@@ -27,7 +29,18 @@ def stem(file: str) -> str:
     return name.rpartition(".")[0] or name
 
 
+def plain_name(name: str) -> str:
+    """A column's name without case, spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name).lower()
+
+
+def words_of_name(name: str) -> set[str]:
+    """`speakerAge` and `Speaker_age` both give speaker and age."""
+    return {word.lower() for word in re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)}
+
+
 def parse_time(text: str, place: str) -> float:
+    """A number, with a point or a comma, or a clock time such as 1:02.5 in seconds."""
     number = text.replace(",", ".")
     try:
         time = float(number)

@@ -206,7 +206,7 @@ class LossSettings(Settings):
 
 class FinetuneSettings(Settings):
     targets: Literal["characters", "tokens", "classes"] | None = None
-    """tokens are parted by spaces, as phones are; None is characters for label=text, and otherwise classes"""
+    """what to predict; spaces separate tokens; None is characters for transcripts, otherwise classes"""
     frozen: bool = False
     """train only the added layers"""
     model_rate: float = Field(0.5, gt=0, le=1)

@@ -301,8 +301,13 @@ def test_namesake_textgrids_go_by_their_folders():
 
 def test_marks_are_not_phones_and_words_are_refused():
     table = table_of(write_audio("u.wav"))
-    write_grid("u.TextGrid", ["AH0", "AH1", "AH_B", "AH2_S", "T_E", "\u02c8a", "a", "a1", "a2"])
-    assert read_alignments(Path("u.TextGrid"), table).names == ["AH", "T", "a", "a1", "a2"]
+    for labels, phones in {
+        "AH0 AH1 T spn": "AH T spn",
+        "AH0_B AH2_S T_E SIL": "AH T SIL",
+        "\u02c8a a a1 a2": "a a1 a2",
+    }.items():
+        write_grid("u.TextGrid", labels.split())
+        assert read_alignments(Path("u.TextGrid"), table).names == phones.split()
     for tier, labels in (("words", ["a"]), ("tier 1", ["these", "are", "some", "words"])):
         write_grid("u.TextGrid", labels, tier)
         with pytest.raises(InputError, match="words"):

@@ -1,5 +1,6 @@
 import re
 import shlex
+import shutil
 import signal
 from collections import defaultdict
 from pathlib import Path
@@ -143,10 +144,12 @@ def test_unusable_transcripts_are_counted_and_named(cpc, refused, trained):
 
 @pytest.mark.slow
 def test_the_tutorials_commands_run(cpc, demo, labelled):
-    Path("recordings").symlink_to(demo)
     rows = [line.split("\t") for line in Path("labelled.tsv").read_text("utf-8").splitlines()[1:]]
-    text = "".join(f"recordings/{Path(path).relative_to(demo)}\t{spelling}\n" for path, _, spelling in rows)
-    Path("transcripts.tsv").write_text(f"path\ttext\n{text}", "utf-8")
+    for subset in ("train", "dev"):
+        shutil.copytree(demo, Path("mboshi", subset))
+        for path, _, spelling in rows:
+            audio = Path("mboshi", subset, Path(path).relative_to(demo))
+            audio.with_suffix(".mb.cleaned").write_text(spelling, "utf-8")
     commands = re.findall(
         r"^python main.py (\w+) with (.*)$", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.MULTILINE
     )

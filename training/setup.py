@@ -66,10 +66,7 @@ def read_data(config: Config, legacy: bool = False) -> tuple[Split, WindowShape,
 def make_augmenter(config: Config, hardware: Hardware, seed: int, legacy: bool = False) -> Augmenter:
     if not config.augment.noise_corpus:
         return Augmenter(config.augment)
-    settings = config.data.model_copy(
-        update=dict.fromkeys(("speaker_pattern", "speaker_column", "time_unit", "first_channel"))
-    )
-    noise = load_corpus(config.augment.noise_corpus, None, settings, legacy)
+    noise = load_corpus(config.augment.noise_corpus, None, config.data.for_noise())
     return Augmenter(config.augment, read_noise(noise, seed).to(hardware.device))
 
 

@@ -1,7 +1,7 @@
 """What a source says about its utterances, before their audio has been looked at."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -13,6 +13,7 @@ from cpc_speech.model.errors import InputError
 
 ROWS_PER_BLOCK = 4096
 Columns = dict[str, np.ndarray]
+Place = Callable[[int], str]  # where a row stands in its file, for messages
 
 
 class NotAManifest(InputError):
@@ -24,9 +25,9 @@ class Times:
     start: np.ndarray
     end: np.ndarray  # infinite for the end of the file
     unit: str | None = "seconds"  # None where the source does not say
-    names: str = "start and end"
-    duration: np.ndarray | None = None  # listed beside both, so it can tell their unit
-    samples_by_custom: bool = False
+    names: str = "start and end"  # of the columns, for messages
+    duration: np.ndarray | None = None  # in seconds; listed beside start and end, it shows their unit
+    is_speechbrain: bool = False  # which counts in samples, and writes 0 to 0 for a whole file
 
 
 @dataclass
@@ -40,7 +41,8 @@ class Listing:
     speakers_from: list[str] = field(default_factory=list)
     first_channel: int | None = None  # where the format settles it
     root: Path | None = None  # the folder that speakers' folders lie in, if that is known
-    described: np.ndarray | None = None  # in a folder, the rows whose speaker is for a table to give
+    has_table: bool = False  # whether settings that name a column apply to it
+    speaker_from_table: np.ndarray | None = None  # in a folder, the rows that lie under a table of speakers
     passed_over: Counter[str] = field(default_factory=Counter)  # other files, by suffix
 
 
@@ -53,7 +55,8 @@ def as_text(values: Sequence[str]) -> np.ndarray:
 
 def columns_of_rows(rows: Iterable[Sequence[str]], width: int) -> list[np.ndarray]:
     """A block at a time, so that the rows never all exist as objects."""
-    rows, parts = iter(rows), [[as_text([])] for _ in range(width)]
+    rows = iter(rows)
+    parts = [[as_text([])] for _ in range(width)]
     while block := list(islice(rows, ROWS_PER_BLOCK)):
         for part, values in zip(parts, zip(*block, strict=True), strict=True):
             part.append(np.strings.strip(as_text(values)))
@@ -62,8 +65,10 @@ def columns_of_rows(rows: Iterable[Sequence[str]], width: int) -> list[np.ndarra
 
 def columns_of_records(records: Iterable[Mapping[str, str]]) -> Columns:
     """The same for records, which need not all have the same fields."""
-    records, parts = iter(records), []
+    records = iter(records)
+    parts = []
     while block := list(islice(records, ROWS_PER_BLOCK)):
         names = dict.fromkeys(name for record in block for name in record)
-        parts.append(({n: as_text([record.get(n, "") for record in block]) for n in names}, len(block)))
+        columns = {name: as_text([record.get(name, "") for record in block]) for name in names}
+        parts.append((columns, len(block)))
     return join_labels(parts)

@@ -6,6 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,25 +17,31 @@ from cpc_speech.model.errors import InputError
 
 log = logging.getLogger("cpc")
 
-YEAR, MONTH = r"(?:19|20)\d\d", r"(?:0?[1-9]|1[0-2])"
-# Each layout captures the speaker, then the recording if the path names one.
+YEAR = r"(?:19|20)\d\d"
+MONTH = r"(?:0?[1-9]|1[0-2])"
+# The last three parts of a path in well-known corpora.
 LAYOUTS = {
-    "LibriSpeech": rf"(?!{YEAR}/{MONTH}/)(\d+)/(\d+)/\1[-_]\2[-_][^/]+",
-    "VoxCeleb": r"(id\d{5})/([^/]+)/\d+\.\w+",
-    "VCTK": r"[^/]*/(p\d{3}|s5)/(\5_\d+)(?:_mic\d)?\.\w+",
-    "TIMIT": r"dr[1-8]/([fm][a-z]{3}\d)/([^/.]+)[^/]+",
-    "Speech Commands": r"[^/]*/[^/]*/(?:([0-9a-f]{8})_nohash_\d+\.\w+)()",
-    "no speaker": r"[^/]*/(?:clips/common_voice_|_background_noise_/)[^/]+()()",
+    name: re.compile(pattern, re.IGNORECASE)
+    for name, pattern in {
+        "LibriSpeech": rf"(?!{YEAR}/{MONTH}/)(?P<speaker>\d+)/(?P<recording>\d+)/\1[-_]\2[-_][^/]+",
+        "VoxCeleb": r"(?P<speaker>id\d{5})/(?P<recording>[^/]+)/\d+\.\w+",
+        "VCTK": r"[^/]*/(?P<speaker>p\d{3}|s5)/(?P<recording>\1_\d+)(?:_mic\d)?\.\w+",
+        "TIMIT": r"dr[1-8]/(?P<speaker>[fm][a-z]{3}\d)/(?P<recording>[^/.]+)[^/]+",
+        "Speech Commands": r"[^/]*/[^/]*/(?P<speaker>[0-9a-f]{8})_nohash_\d+\.\w+",
+        "audio with no speaker": r"[^/]*/(?:clips/common_voice_|_background_noise_/)[^/]+",
+    }.items()
 }
-LAYOUT = re.compile("|".join(LAYOUTS.values()), re.IGNORECASE)
-ORIGINS = [f"the paths, read as {name}" for name in LAYOUTS]
+# LibriSpeech's files without their folders. Dates have the same shape.
 FLAT_LIBRISPEECH = re.compile(
-    rf"(?!{YEAR}-\d\d?-|\d\d?-\d\d?-{YEAR}|{YEAR}{MONTH}\d\d-)(\d+)-(\d+)-\d{{4}}\.\w+"
+    rf"(?!{YEAR}-\d\d?-|\d\d?-\d\d?-{YEAR}|{YEAR}{MONTH}\d\d-)"
+    r"(?P<speaker>\d+)-(?P<recording>\d+)-\d{4}\.\w+"
 )
 SUBSET = re.compile(
-    r"(?:^|[-_])(?:(train(?:ing)?)|(dev|val|valid|validation)|(test(?:ing)?|eval))(?:[-_\d]|$)", re.IGNORECASE
+    r"(?:^|[-_])(?:(?P<train>train(?:ing)?)|(?P<dev>dev|val|valid|validation)|(?P<test>test(?:ing)?|eval))"
+    r"(?:[-_\d]|$)",
+    re.IGNORECASE,
 )
-TRAIN = 1
+# Folders that only hold the audio, such as `wavs`, `wav48` and `audio_16k`.
 CONTAINER = re.compile(
     r"(wavs?|flac|mp3|aac|m4a|ogg|opus|sph|aiff|audios?|clips|data|speech|recordings)(\d+(_.*)?|_?\d+k(hz)?)?",
     re.IGNORECASE,
@@ -54,49 +61,72 @@ SESSION = re.compile(
 Tree = dict[str, list[list[str]]]  # the folders of one level, and the paths below each
 
 
+class PathLabel(NamedTuple):
+    speaker: str  # "" if the path names none
+    recording: str
+    origin: str  # how the speaker was found, for messages
+
+
+def subset_kind(name: str) -> str | None:
+    """train, dev or test, for a name such as `train-clean-100`."""
+    match = SUBSET.search(name)
+    return match.lastgroup if match else None
+
+
 def _subsets(tree: Tree) -> set[str]:
     """Which folders are subsets. Val and Dev are also people, and `test` may be a trial speaker."""
-    kinds = {name: match.lastindex for name in tree if (match := SUBSET.search(name))}
+    kinds = {name: subset_kind(name) for name in tree if subset_kind(name)}
     others = [name for name in tree if name not in kinds and not CONTAINER.fullmatch(name)]
     depth = {name: min(map(len, below)) for name, below in tree.items()}
-    if TRAIN in kinds.values():
-        return {*kinds, *(name for name in others if depth[name] and len(others) <= len(kinds))}
-    people = {name for name in kinds if name in ("Val", "Dev")}
-    if others and not (len({kinds[name] for name in kinds.keys() - people}) > 1 and len(others) < len(kinds)):
-        return {name for name in kinds if depth[name] > max(depth[other] for other in others)}
-    return set(kinds) - people if len(people) > 1 and people == set(kinds) else set(kinds)
+    if "train" in kinds.values():
+        # A few folders of folders beside `train` are further subsets, such as `extra`.
+        further = [name for name in others if depth[name]] if len(others) <= len(kinds) else []
+        return {*kinds, *further}
+    people = kinds.keys() & {"Val", "Dev"}
+    has_dev_and_test = len({kinds[name] for name in kinds.keys() - people}) > 1
+    if others and not (has_dev_and_test and len(others) < len(kinds)):
+        # Among speakers, a subset shows by having a level of speakers of its own.
+        speakers_depth = max(depth[name] for name in others)
+        return {name for name in kinds if depth[name] > speakers_depth}
+    if len(people) > 1 and people == kinds.keys():
+        return set()
+    return set(kinds)
+
+
+def _is_year_of_months(name: str, subfolders: set[str]) -> bool:
+    return bool(re.fullmatch(YEAR, name)) and all(re.fullmatch("0[1-9]|1[0-2]", sub) for sub in subfolders)
+
+
+def _wraps_speakers(below: list[list[str]]) -> bool:
+    """Whether a lone folder holds several speakers, and not the sessions of one."""
+    inner = {next((part for part in path if not CONTAINER.fullmatch(part)), "") for path in below} - {""}
+    return len(inner) > 1 and not any(SESSION.fullmatch(part) or DATE.fullmatch(part) for part in inner)
 
 
 def _not_speakers(tree: Tree) -> set[str]:
+    """The folders of this level that are not speakers. A calendar's months are listed as `year/month`."""
     found = _subsets(tree) | {name for name in tree if CONTAINER.fullmatch(name) or DATE.fullmatch(name)}
-    rest = {name: {path[0] for path in below if path} for name, below in tree.items() if name not in found}
-    if rest and all(rest.values()):
-        is_calendar = all(
-            re.fullmatch(YEAR, name) and all(re.fullmatch("0[1-9]|1[0-2]", inner) for inner in inside)
-            for name, inside in rest.items()
-        )
-        if is_calendar:
-            return found | {*rest, *(f"{name}/{inner}" for name, inside in rest.items() for inner in inside)}
-        if all(map(PART.fullmatch, rest)):
+    subfolders = {
+        name: {path[0] for path in below if path} for name, below in tree.items() if name not in found
+    }
+    if not subfolders:
+        return found
+    if all(subfolders.values()):
+        if all(_is_year_of_months(name, months) for name, months in subfolders.items()):
+            months = {f"{year}/{month}" for year in subfolders for month in subfolders[year]}
+            return found | set(subfolders) | months
+        if all(map(PART.fullmatch, subfolders)):
             return set(tree)
-    if len(tree) == 1 and rest:  # one folder around everything is the corpus, unless it holds sessions
-        ((name, below),) = tree.items()
-        inner = {next((part for part in path if not CONTAINER.fullmatch(part)), "") for path in below}
-        if len(inner - {""}) > 1 and not any(
-            SESSION.fullmatch(part) or DATE.fullmatch(part) for part in inner
-        ):
-            return {name}
+    if len(tree) == 1 and _wraps_speakers(*tree.values()):
+        return set(tree)
     return found
 
 
 def speaker_depths(folders: Iterable[str]) -> dict[str, int]:
     """For each relative folder, how many of its leading parts come before the speaker's."""
     depths: dict[str, int] = {}
-    levels: list[tuple[list[str], list[list[str]]]] = [
-        ([], [folder.split("/") if folder else [] for folder in folders])
-    ]
-    while levels:
-        above, paths = levels.pop()
+
+    def visit(above: list[str], paths: list[list[str]]) -> None:
         tree: Tree = defaultdict(list)
         for path in paths:
             if path:
@@ -105,12 +135,15 @@ def speaker_depths(folders: Iterable[str]) -> dict[str, int]:
                 depths["/".join(above)] = len(above)
         skipped = _not_speakers(tree)
         for name, below in tree.items():
-            if name not in skipped:
-                depths |= {"/".join([*above, name, *path]): len(above) for path in below}
-            elif any(f"{name}/{path[0]}" in skipped for path in below if path):  # a calendar has no speakers
-                depths |= {"/".join([*above, name, *path]): len(above) + 1 + len(path) for path in below}
-            else:
-                levels.append(([*above, name], below))
+            is_calendar = any(f"{name}/{path[0]}" in skipped for path in below if path)
+            if name in skipped and not is_calendar:
+                visit([*above, name], below)
+                continue
+            for path in below:
+                parts = [*above, name, *path]
+                depths["/".join(parts)] = len(parts) if is_calendar else len(above)  # a calendar names no one
+
+    visit([], [folder.split("/") if folder else [] for folder in folders])
     return depths
 
 
@@ -125,57 +158,81 @@ class PathLabels:
     def __init__(self, files: np.ndarray, root: Path | None, speaker_pattern: str | None) -> None:
         self.root = f"{root.as_posix().rstrip('/')}/" if root else common_folder(files)
         self.pattern = re.compile(speaker_pattern) if speaker_pattern else None
-        self.origins: dict[str, None] = {}
-        self.folders = {}
-        relative = {file.removeprefix(self.root).rpartition("/")[0] for file in files}
-        for folder, depth in speaker_depths(relative).items():
+        self.origins: dict[str, None] = {}  # a set that keeps its order
+        self.by_folder = {}
+        folders = {file.removeprefix(self.root).rpartition("/")[0] for file in files}
+        for folder, depth in speaker_depths(folders).items():
             parts = folder.split("/")
-            origin = f"the folders in {self.root}{'/'.join(parts[:depth])}".rstrip("/")
-            self.folders[folder] = "".join(parts[depth : depth + 1]), "/".join(parts[depth + 1 :]), origin
+            self.by_folder[folder] = PathLabel(
+                speaker=parts[depth] if depth < len(parts) else "",
+                recording="/".join(parts[depth + 1 :]),
+                origin=f"the folders in {self.root}{'/'.join(parts[:depth])}".rstrip("/"),
+            )
 
     def __call__(self, file: str) -> tuple[str, str]:
         relative = file.removeprefix(self.root)
         if self.pattern:
-            speaker, recording, origin = "", "", "data.speaker_pattern"
-            if (match := self.pattern.search(relative) or self.pattern.search(f"/{relative}")) and match[1]:
-                speaker, recording = (
-                    match[1],
-                    match.string[match.end(1) :].rpartition("/")[0].partition("/")[2],
-                )
-        elif match := LAYOUT.fullmatch(file[len(file.rsplit("/", 3)[0]) + 1 :]) or FLAT_LIBRISPEECH.fullmatch(
-            relative
-        ):
-            assert match.lastindex
-            speaker, recording = match[match.lastindex - 1], match[match.lastindex]
-            origin = ORIGINS[match.lastindex // 2 - 1]
+            label = _by_pattern(self.pattern, relative)
         else:
-            speaker, recording, origin = self.folders[relative.rpartition("/")[0]]
-        if speaker:
-            self.origins[origin] = None
-        return speaker, recording or stem(file)
+            label = _by_layout(file, relative) or self.by_folder[relative.rpartition("/")[0]]
+        if label.speaker:
+            self.origins[label.origin] = None
+        return label.speaker, label.recording or stem(file)
+
+
+def _by_pattern(pattern: re.Pattern[str], relative: str) -> PathLabel:
+    match = pattern.search(relative) or pattern.search(f"/{relative}")
+    if not match or not match[1]:
+        return PathLabel("", "", "")
+    after_speaker = match.string[match.end(1) :]
+    folders_below = after_speaker.split("/")[1:-1]
+    return PathLabel(match[1], "/".join(folders_below), "data.speaker_pattern")
+
+
+def _by_layout(file: str, relative: str) -> PathLabel | None:
+    ending = "/".join(file.rsplit("/", 3)[1:])
+    for name, layout in LAYOUTS.items():
+        if match := layout.fullmatch(ending):
+            groups = match.groupdict()
+            return PathLabel(
+                groups.get("speaker", ""), groups.get("recording", ""), f"the paths, read as {name}"
+            )
+    if match := FLAT_LIBRISPEECH.fullmatch(relative):
+        return PathLabel(match["speaker"], match["recording"], "the paths, read as LibriSpeech")
+    return None
 
 
 def label_by_path(listing: Listing, speaker_pattern: str | None) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Each row's speaker and recording, by its path unless listed, and where the speakers came from."""
-    files, label = listing.file, PathLabels(listing.file, listing.root, speaker_pattern)
+    files = listing.file
+    labels = PathLabels(files, listing.root, speaker_pattern)
     speaker: np.ndarray = np.zeros(len(files), TEXT)
     recording = speaker.copy()
     for at in range(0, len(files), ROWS_PER_BLOCK):
         rows = slice(at, at + ROWS_PER_BLOCK)
-        speaker[rows], recording[rows] = zip(*map(label, files[rows].tolist()), strict=True)
+        speaker[rows], recording[rows] = zip(*map(labels, files[rows].tolist()), strict=True)
     if "recording" in listing.given:
         recording = np.where(listing.given["recording"] != "", listing.given["recording"], recording)
 
-    if speaker_pattern and len(unmatched := files[speaker == ""]):
-        fault = f"data.speaker_pattern '{speaker_pattern}' finds no speaker in "
-        fault += f"{unmatched[0].removeprefix(label.root)} ({len(unmatched):,} of {len(files):,} files)"
-        if 2 * len(unmatched) > len(files):
-            raise InputError(fault)
-        log.warning("%s. They are kept without one.", fault)
+    if speaker_pattern:
+        _check_unmatched(files[speaker == ""], len(files), speaker_pattern, labels.root)
     if speaker_pattern or "speaker" not in listing.given:
-        return speaker, recording, list(label.origins)
-    if listing.described is None:
+        return speaker, recording, list(labels.origins)
+    from_table = listing.speaker_from_table
+    if from_table is None:
         return listing.given["speaker"], recording, listing.speakers_from
-    by_path = list(label.origins) if (speaker[~listing.described] != "").any() else []
-    speaker = np.where(listing.described, listing.given["speaker"], speaker)
-    return speaker, recording, listing.speakers_from + by_path
+    origins = list(labels.origins) if (speaker[~from_table] != "").any() else []
+    speaker = np.where(from_table, listing.given["speaker"], speaker)
+    return speaker, recording, listing.speakers_from + origins
+
+
+def _check_unmatched(unmatched: np.ndarray, total: int, speaker_pattern: str, root: str) -> None:
+    if not len(unmatched):
+        return
+    fault = (
+        f"data.speaker_pattern '{speaker_pattern}' finds no speaker in "
+        f"{unmatched[0].removeprefix(root)} ({len(unmatched):,} of {total:,} files)"
+    )
+    if 2 * len(unmatched) > total:
+        raise InputError(fault)
+    log.warning("%s. They are kept without one.", fault)

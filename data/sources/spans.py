@@ -7,6 +7,7 @@ import numpy as np
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.scan import Headers
 from cpc_speech.data.sources.listing import Listing, Times
+from cpc_speech.data.sources.times import UNITS
 from cpc_speech.model.audio import MIXED
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE
@@ -25,27 +26,30 @@ def _outside(start: np.ndarray, end: np.ndarray, length: np.ndarray) -> np.ndarr
     return (start >= np.minimum(end, length)) | (np.isfinite(end) & (end > length + SLACK))
 
 
-def _unit(times: Times, headers: Headers, source: Path) -> str:
-    """The one unit in which the times make sense."""
+def _find_unit(times: Times, headers: Headers, source: Path) -> str:
+    """The one unit in which the times fit the audio."""
     rows = (headers.rate > 0) & ((times.start > 0) | np.isfinite(times.end))
     if not rows.any():
         return "seconds"
     fitting = []
-    for unit in ("seconds", "milliseconds", "samples"):
+    for unit in UNITS:
         start, end = _in_samples(times, unit, headers.rate)
-        spans = (np.minimum(end, headers.length) - start)[rows]
-        if _outside(start, end, headers.length)[rows].mean() < 0.5 and np.median(spans) >= SHORTEST_TYPICAL:
-            if (
-                times.duration is not None
-                and np.median(abs(spans / SAMPLE_RATE - times.duration[rows])) < 0.05
-            ):
+        lengths = (np.minimum(end, headers.length) - start)[rows]
+        share_outside = _outside(start, end, headers.length)[rows].mean()
+        if share_outside >= 0.5 or np.median(lengths) < SHORTEST_TYPICAL:
+            continue
+        if times.duration is not None:
+            differences = abs(lengths / SAMPLE_RATE - times.duration[rows])
+            if np.median(differences) < 0.05:
                 return unit
-            fitting.append(unit)
-    if not fitting or "seconds" in fitting:
-        # Whole numbers that also pass as milliseconds would be very long utterances.
-        if "milliseconds" not in fitting or (times.start % 1).any():
-            return "seconds"
-    elif "samples" in fitting and (times.samples_by_custom or len(fitting) == 1):
+        fitting.append(unit)
+
+    if not fitting:
+        return "seconds"  # the rows are then reported as lying outside their files
+    has_fractions = (times.start % 1).any()  # which milliseconds seldom have
+    if "seconds" in fitting and ("milliseconds" not in fitting or has_fractions):
+        return "seconds"
+    if fitting == ["samples"] or (fitting == ["milliseconds", "samples"] and times.is_speechbrain):
         return "samples"
     raise InputError(
         f"{source} does not say the unit of {times.names}, and they fit the audio as {' or '.join(fitting)}. "
@@ -60,9 +64,9 @@ def find_spans(
     length = headers.length
     if times is None:
         return np.zeros_like(length), length, {}
-    if times.samples_by_custom:  # SpeechBrain's way to say the whole file
+    if times.is_speechbrain:
         times.end[(times.start == 0) & (times.end == 0)] = np.inf
-    unit = times.unit or settings.time_unit or _unit(times, headers, source)
+    unit = times.unit or settings.time_unit or _find_unit(times, headers, source)
     start, end = _in_samples(times, unit, headers.rate)
     faults = {
         row: f"{start[row] / SAMPLE_RATE:g} to {end[row] / SAMPLE_RATE:g} s is not within its "
@@ -80,10 +84,13 @@ def find_channels(
     # Beside mono files alone, a `channel` is only a label: their origin, or a YouTube channel.
     if "channel" not in listing.given or (headers.channels <= 1).all():
         return channel, {}
-    texts, numbered = listing.given["channel"].tolist(), np.zeros(len(channel), bool)
+    texts = listing.given["channel"].tolist()
+    is_numbered = np.zeros(len(channel), bool)
     for row, text in enumerate(texts):
-        if (number := text.removesuffix(".0")).isdecimal() and len(number) < 5:
-            channel[row], numbered[row] = int(number), True
+        number = text.removesuffix(".0")  # as a spreadsheet may write it
+        if number.isdecimal() and len(number) < 5:
+            channel[row] = int(number)
+            is_numbered[row] = True
         elif text.lower() in SIDES:
             channel[row] = SIDES[text.lower()]
         else:
@@ -92,17 +99,24 @@ def find_channels(
                 "Rename the column if it does not choose a channel of the audio"
             )
     first = settings.first_channel if listing.first_channel is None else listing.first_channel
-    several = numbered & (headers.channels > 1)
-    if first is None and several.any():
-        if not (channel[numbered] == 0).any() and not (channel == headers.channels)[several].any():
-            raise InputError(
-                f"{source} does not show whether its channels count from 0 or 1. data.first_channel decides"
-            )
-        first = int(channel[numbered].min() > 0)
-    channel[numbered] -= first or 0
-    lacking = (headers.channels > 1) & ((channel >= headers.channels) | (numbered & (channel < 0)))
+    if first is None:
+        first = _find_first_channel(channel[is_numbered], headers.channels[is_numbered], source)
+    channel[is_numbered] -= first
+    is_lacking = (headers.channels > 1) & ((channel >= headers.channels) | (is_numbered & (channel < 0)))
     channel[headers.channels <= 1] = MIXED
     return channel, {
-        row: f"channel {texts[row]} is not among its {headers.channels[row]}, counting from {first or 0}"
-        for row in np.flatnonzero(lacking).tolist()
+        row: f"channel {texts[row]} is not among its {headers.channels[row]}, counting from {first}"
+        for row in np.flatnonzero(is_lacking).tolist()
     }
+
+
+def _find_first_channel(numbers: np.ndarray, channels_in_file: np.ndarray, source: Path) -> int:
+    """A listed 0 shows that channels count from 0, and a file's number of channels that they count from 1."""
+    has_several = channels_in_file > 1
+    if not has_several.any() or (numbers == 0).any():
+        return 0
+    if (numbers == channels_in_file)[has_several].any():
+        return 1
+    raise InputError(
+        f"{source} does not show whether its channels count from 0 or 1. data.first_channel decides"
+    )

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from cpc_speech.data.sources.columns import TIME, find_columns, plain
-from cpc_speech.data.sources.kaldi import file_of
+from cpc_speech.data.sources.columns import find_columns
+from cpc_speech.data.sources.formats.wav_scp import read_entry
+from cpc_speech.data.sources.times import is_time_name
 from cpc_speech.model.errors import InputError
 
 Record = dict[str, Any]
@@ -14,7 +15,9 @@ Reader = Callable[[Record, str], list[Record]]
 
 
 def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def _audio(recording: Record, channels: list[str], place: str) -> Record:
@@ -32,9 +35,10 @@ def _audio(recording: Record, channels: list[str], place: str) -> Record:
         raise InputError(
             f"{place}: a source of type {source['type']!r} is not read. Write the audio to files"
         )
-    file, channel = (
-        file_of(source["source"] + " |", place) if source["type"] == "command" else (source["source"], "")
-    )
+    if source["type"] == "command":
+        file, channel = read_entry(source["source"] + " |", place)
+    else:
+        file, channel = source["source"], ""
     if 1 < len(channels) < len(source["channels"]):
         raise InputError(f"{place}: `channel` must be one channel of {file}, or all of them")
     if len(channels) == 1:
@@ -46,31 +50,37 @@ def _rows(cut: Record, place: str) -> list[Record]:
     """A row for each supervision, or for the cut if it has none."""
     if "recording" not in cut:
         raise InputError(f"{place}: a {cut.get('type', 'cut')} without one `recording` is not read")
-    first = float(cut.get("start", 0))
-    last = first + float(cut.get("duration", "inf"))
-    turns, rows = cut.get("supervisions") or [{}], []
-    for turn in turns:
-        start = first + float(turn.get("start", 0))
-        end = min(last, start + float(turn.get("duration", "inf")))
-        others = (cut.get("custom") or {}) | (turn.get("custom") or {}) | turn
-        row = {f"custom_{n}" if n not in turn and _has_role(n) else n: value for n, value in others.items()}
-        for name in ("recording_id", "duration", "custom", "alignment"):
-            row.pop(name, None)
-        row |= _audio(cut["recording"], _listed(turn.get("channel", cut.get("channel"))), place)
-        row["id"] = cut["id"] if "id" in cut and len(turns) == 1 else turn["id"]
-        rows.append(row | {"start": str(max(first, start)), "end": str(end) if end < float("inf") else ""})
+    cut_start = float(cut.get("start", 0))
+    cut_end = cut_start + float(cut.get("duration", "inf"))
+    supervisions = cut.get("supervisions") or [{}]
+    rows = []
+    for supervision in supervisions:
+        start = cut_start + float(supervision.get("start", 0))
+        end = min(cut_end, start + float(supervision.get("duration", "inf")))
+        channels = _listed(supervision.get("channel", cut.get("channel")))
+        row = _labels(cut, supervision) | _audio(cut["recording"], channels, place)
+        row["id"] = cut["id"] if "id" in cut and len(supervisions) == 1 else supervision["id"]
+        row["start"] = str(max(cut_start, start))
+        row["end"] = str(end) if end < float("inf") else ""
+        rows.append(row)
     return rows
 
 
-def _has_role(name: str) -> bool:
-    """A custom field must not pass for one of lhotse's own."""
-    return bool(find_columns([name]).keys() - {"speaker", "text"} or TIME.fullmatch(plain(name)))
+def _labels(cut: Record, supervision: Record) -> Record:
+    labels = {}
+    for name, value in ((cut.get("custom") or {}) | (supervision.get("custom") or {}) | supervision).items():
+        # A custom field must not pass for one of lhotse's own.
+        has_role = find_columns([name]).keys() - {"speaker", "text"} or is_time_name(name)
+        labels[f"custom_{name}" if has_role and name not in supervision else name] = value
+    for name in ("recording_id", "duration", "custom", "alignment"):
+        labels.pop(name, None)
+    return labels
 
 
 def reader(first: Record, path: Path, read: Callable[[Path], Iterable[Record]]) -> Reader | None:
     """What turns the records of `path` into rows, or None if its `first` is not one of lhotse's."""
     recordings: dict[str, Record] = {}
-    turns: dict[str, list[Record]] = defaultdict(list)
+    supervisions: dict[str, list[Record]] = defaultdict(list)
 
     def beside(own: str, other: str) -> list[Record]:
         sibling = path.with_name(path.name.replace(own, other))
@@ -79,8 +89,8 @@ def reader(first: Record, path: Path, read: Callable[[Path], Iterable[Record]]) 
     is_cut = str(first.get("type")).endswith("Cut") or isinstance(first.get("recording"), dict)
     is_recording = "sources" in first and "sampling_rate" in first
     if is_recording:
-        for turn in beside("recordings", "supervisions"):
-            turns[str(turn.get("recording_id"))].append(turn)
+        for supervision in beside("recordings", "supervisions"):
+            supervisions[str(supervision.get("recording_id"))].append(supervision)
     elif not is_cut:
         if "recording_id" not in first or "start" not in first or "file" in find_columns(first):
             return None
@@ -90,9 +100,10 @@ def reader(first: Record, path: Path, read: Callable[[Path], Iterable[Record]]) 
         try:
             if is_cut:
                 return _rows(record, place)
+            if is_recording and record["id"] in supervisions:
+                return _rows({"recording": record, "supervisions": supervisions[record["id"]]}, place)
             if is_recording:
-                own = {"supervisions": turns[record["id"]]} if record["id"] in turns else {"id": record["id"]}
-                return _rows({"recording": record} | own, place)
+                return _rows({"recording": record, "id": record["id"]}, place)
             if record["recording_id"] not in recordings:
                 raise InputError(
                     f"{place}: recording {record['recording_id']!r} is not in a file beside it "
