@@ -109,6 +109,7 @@ def test_sources_of_a_list_keep_their_own_transcripts(inspect):
         ("u0\t11\thello\n", "corpus=c data.transcripts=t.txt", "data.text_column to 2 or 3"),
         ("id\ttranslation\nu0\tsalut\n", "corpus=c data.transcripts=t.txt", "text_column to translation"),
         ("u0,well, yes\nu1,no\n", "corpus=c data.transcripts=t.txt data.text_column=2", "line 2: 2 cells"),
+        ('u0\t"well\nyes"\n', "corpus=c data.transcripts=t.txt", "line 1: a quoted text runs into"),
         ("x hello\n", "corpus=c data.transcripts=t.txt", "none of the utterances"),
         ("u0 hello\nu0 bonjour\n", "corpus=c data.transcripts=t.txt", "line 2: a second, different"),
         ("same hello\n", "corpus=c data.transcripts=t.txt", "such as ann-same and bob-same"),

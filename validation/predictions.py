@@ -141,6 +141,6 @@ def _warn_of_unknown_symbols(vocabulary: Vocabulary, references: list[str]) -> N
         f"{counts.total():,}",
         vocabulary.kind,
         ", ".join(repr(symbol) for symbol, _ in unknown.most_common(MAX_NAMED)),
-        ", ..." if len(unknown) > MAX_NAMED else "",
+        " and others" if len(unknown) > MAX_NAMED else "",
         " It learnt most of them in the other letter case." if 2 * in_other_case > unknown.total() else "",
     )

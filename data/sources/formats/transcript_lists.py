@@ -95,13 +95,13 @@ def _recognise(path: Path, names: UtteranceNames) -> Layout | None:
     if not counts:
         return None
     spaced = Layout(SPACE, 0)
-    if counts[spaced] and counts[Layout("\t", 0)]:  # a name alone on its line fits both
+    if counts[spaced] and counts[Layout("\t", 0)]:  # a tab is a space too, and Kaldi's files mix them
         has_spaced_text = any(
             "\t" not in line and len(line.split()) > 1 and names.rows(_name(line.split()[0]))
             for line in read_lines(path)
         )
         return spaced if has_spaced_text else Layout("\t", 0)
-    return counts.most_common(1)[0][0]
+    return max(counts, key=lambda layout: (counts[layout], layout.name_at == 0))
 
 
 def _rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -130,11 +130,21 @@ def _read_entries(
             entries.append(Entry(line, rows[0], cells))
         elif not header and not entries and line <= LINES_TO_RECOGNISE and _is_header(cells, settings):
             header = column_names([_name(cell) for cell in cells])
+        elif entries and layout.delimiter in RAW_DELIMITERS and _continues(entries[-1], line, cells):
+            raise InputError(
+                f"{path}, line {line - 1}: a quoted text runs into the next line. Put it on one line"
+            )
         elif name:
             others += 1
     if others:
         log.info("%s has %s lines for audio that is not in the corpus.", path, f"{others:,}")
     return header, entries
+
+
+def _continues(entry: Entry, line: int, cells: list[str]) -> bool:
+    """Whether a line is the rest of the entry above it, as when a spreadsheet's cell holds a line break."""
+    is_open = entry.cells[-1].startswith('"') and entry.cells[-1].count('"') % 2 == 1
+    return is_open and line == entry.line + 1 and (len(cells) == 1 or cells[0].endswith('"'))
 
 
 def _is_header(cells: list[str], settings: DataSettings) -> bool:
