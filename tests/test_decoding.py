@@ -11,11 +11,12 @@ import av
 import numpy as np
 import pytest
 import soundfile
+from packaging.requirements import Requirement
 
 from cpc_speech.data import decoded
 from cpc_speech.model.audio import AudioError, read_audio
 from cpc_speech.model.errors import InputError
-from tests.helpers import objective_of, same, table_of, weights, write_audio, write_corpus
+from tests.helpers import ROOT, objective_of, same, table_of, weights, write_audio, write_corpus
 
 
 def sweep(seconds=2.0, rate=16000):
@@ -132,6 +133,82 @@ def test_unusable_files_are_named_and_other_files_counted(cpc):
     for name, (_, reason) in BAD.items():
         with pytest.raises(AudioError, match=reason):
             read_audio(f"corpus/{name}")
+
+
+def followed_by_a_clip(kind):
+    """The second file is too small to be noticed by its size."""
+    return by_libsndfile(kind, sweep(4)) + by_libsndfile(kind, sweep(0.2))
+
+
+READ_SHORT = {
+    "joined.flac": (lambda: by_libsndfile("FLAC") * 2, "joined"),
+    "joined.au": (lambda: by_libsndfile("AU") * 2, "joined"),
+    "joined.caf": (lambda: by_libsndfile("CAF") * 2, "joined"),
+    "joined-alac.caf": (lambda: by_libsndfile("CAF", subtype="ALAC_16") * 2, "joined"),
+    "joined.m4a": (lambda: encoded("ipod", "aac") * 2, "joined"),
+    "joined.sph": (lambda: by_libsndfile("NIST") * 2, "joined"),
+    "joined.w64": (lambda: by_libsndfile("W64") * 2, "joined"),
+    "clip-after.wav": (lambda: followed_by_a_clip("WAV"), "joined"),
+    "clip-after.aiff": (lambda: followed_by_a_clip("AIFF"), "joined"),
+    "clip-after.rf64": (lambda: followed_by_a_clip("RF64"), "joined"),
+    "cut.caf": (lambda: cut(by_libsndfile("CAF")), "truncated"),
+    "cut-gsm.wav": (lambda: cut(by_libsndfile("WAV", subtype="GSM610")), "truncated"),
+    "last-tenth.mp3": (lambda: encoded("mp3", "mp3")[:-1600], "truncated"),
+    "last-tenth.webm": (lambda: encoded("webm", "libopus", seconds=4)[:-2000], "truncated"),
+    "last-page.opus": (lambda: encoded("ogg", "libopus")[:-300], "truncated"),
+}
+
+
+@pytest.mark.parametrize("name", READ_SHORT)
+def test_a_joined_or_cut_file_is_not_read_short_without_a_word(cpc, name):
+    make, reason = READ_SHORT[name]
+    write_audio("corpus/good.wav")
+    Path("corpus", name).write_bytes(make())
+    with pytest.raises(AudioError, match=reason):
+        read_audio(f"corpus/{name}")
+    for _ in ("scanned", "from the scan's cache"):
+        (line,) = [line for line in cpc("inspect", "corpus=corpus").out.splitlines() if "Problem:" in line]
+        assert name in line and reason in line
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("a.wav", "WAV"),
+        ("a.aiff", "AIFF"),
+        ("a.au", "AU"),
+        ("a.sph", "NIST"),
+        ("a.w64", "W64"),
+        ("a.caf", "CAF"),
+    ],
+)
+def test_a_file_that_lacks_its_very_end_is_read_and_counted(cpc, name, kind):
+    Path(name).write_bytes(by_libsndfile(kind)[:-2176])  # 68 ms
+    audio = read_audio(name)
+    assert len(audio) == pytest.approx(32000 - 1088, abs=4)
+    np.testing.assert_allclose(audio, sweep()[: len(audio)], atol=1e-4)
+    assert len(table_of(name).read(0)) == len(audio)
+    assert "read all the same: 1 file" in cpc("inspect", f"corpus={name}").out
+
+    for too_much in (by_libsndfile(kind)[:-3400], by_libsndfile(kind, sweep(0.2))[:-2176]):
+        Path(name).write_bytes(too_much)
+        with pytest.raises(AudioError, match="truncated"):
+            read_audio(name)
+
+
+def test_a_command_counts_such_files_in_one_line(cpc):
+    for file in write_corpus()[:5]:
+        file.write_bytes(file.read_bytes()[:-800])
+    out = cpc("extract", "checkpoint=mfcc", "corpus=corpus", "out=out").out
+    assert out.count("Cut short") == 1 and "5 files, such as" in out and "Wrote 12 files" in out
+
+
+def test_eight_channels_decode_with_every_release_of_pyav_that_is_allowed():
+    requirements = (ROOT / "requirements.txt").read_text().splitlines()
+    (line,) = [line for line in requirements if line.startswith("av>")]
+    assert "18.1.0" not in Requirement(line.partition("#")[0]).specifier
+    soundfile.write("a.ogg", np.tile(sweep()[:, None], 8), 16000)
+    assert read_audio("a.ogg").std() == pytest.approx(sweep().std(), rel=0.15)
 
 
 def test_inverted_stereo_gives_the_features_of_one_channel():

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
+from cpc_speech.data.corpus import load_corpus
 from tests.helpers import ROOT, same, weights, write_audio, write_corpus
 
 FIXTURES = ROOT / "tests" / "fixtures"
@@ -62,8 +63,7 @@ def test_extract_and_units_refuse_the_folder_of_other_audio(cpc, refused):
     assert "another corpus's units" in refused("units", *words, "corpus=second")
 
 
-@pytest.mark.parametrize("command", ["abx", "probe"])
-def test_cached_baseline_scores_follow_the_audio(cpc, command):
+def write_phones():
     phones = [
         f"s{speaker}u{n} 1 {at / 10} 0.1 {'ab'[n % 2] if at % 2 else 'x'}\n"
         for speaker in range(3)
@@ -71,6 +71,11 @@ def test_cached_baseline_scores_follow_the_audio(cpc, command):
         for at in range(10)
     ]
     Path("phones.ctm").write_text("".join(phones))
+
+
+@pytest.mark.parametrize("command", ["abx", "probe"])
+def test_cached_baseline_scores_follow_the_audio(cpc, command):
+    write_phones()
 
     def scores(cache):
         words = [f"checkpoint={FIXTURES}/format-1/run", "corpus=corpus", "phones=phones.ctm", "out=out"]
@@ -96,6 +101,16 @@ def test_an_older_run_keeps_its_corpus_however_often_it_is_resumed(cpc, version)
     assert "short.wav: truncated" in cpc("train", "resume=1", "corpus=corpus", "max_steps=5").err
     cpc("train", "resume=4", "max_steps=6")
     assert same(weights(3), weights(5))
+
+
+def test_an_older_run_goes_on_with_a_joined_file_that_it_trained_on():
+    """Such a file was read up to the join, and new runs skip it."""
+    write_corpus()
+    joined = write_audio("corpus/s0/joined.flac", seed=7)
+    joined.write_bytes(joined.read_bytes() * 2)
+    assert "joined" not in load_corpus("corpus").table.id.tolist()
+    table = load_corpus("corpus", legacy=True).table
+    assert len(table.read(table.id.tolist().index("joined"))) == 16000
 
 
 def test_seen_keys_of_older_and_newer_models_both_count(cpc):
