@@ -3,7 +3,7 @@
 A frame that repeats the one before is kept once. Models of 50 frames a second repeat every other.
 """
 
-import os
+import threading
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -18,38 +18,60 @@ class Frames(NamedTuple):
 def covered(first: np.ndarray, end: np.ndarray) -> np.ndarray:
     """The frames that lie within any of the spans."""
     size = end.max() + 1
-    return np.flatnonzero((np.bincount(first, minlength=size) - np.bincount(end, minlength=size)).cumsum())
+    open_spans = (np.bincount(first, minlength=size) - np.bincount(end, minlength=size)).cumsum()
+    return np.flatnonzero(open_spans)
 
 
 class FrameStore:
+    """Write every utterance, then read from any number of threads."""
+
     def __init__(self, file: IO[bytes], first: np.ndarray, end: np.ndarray, dim: int) -> None:
         """`first` and `end` are each item's frames within its utterance."""
-        self.file, self.first, self.end, self.dim = file, first, end, dim
-        self.offset = np.full(len(first), -1)  # in the file
-        self.is_new: dict[int, np.ndarray] = {}
+        self.file = file
+        self.first = first
+        self.end = end
+        self.dim = dim
+        self.frame_bytes = dim * np.dtype(np.float32).itemsize
+        self.offset = np.full(len(first), -1)  # of each item in the file
+        self.is_new: dict[int, np.ndarray] = {}  # for each item, of its frames after the first
+        self.position_lock = threading.Lock()
 
     def write(self, items: np.ndarray, blocks: Iterator[np.ndarray]) -> None:
         """The items of one utterance, from its frames."""
-        first, end = self.first[items], self.end[items]
-        wanted, start, done, changes = covered(first, end), self.file.tell(), 0, []
-        for block in blocks:
-            rows = wanted[(wanted >= done) & (wanted < done + len(block))] - done
-            changes.append(np.append(True, (block[1:] != block[:-1]).any(1))[rows])
-            changes[-1] |= np.diff(rows, prepend=-2) > 1
-            frames = block[rows[changes[-1]]]
-            frames /= np.sqrt(np.einsum("td,td->t", frames, frames))[:, None] + 1e-12
-            self.file.write(frames.data)
-            done += len(block)
-        self.file.flush()
-        is_new, places = np.concatenate(changes), np.searchsorted(wanted, first)
-        self.offset[items] = start + 4 * self.dim * (is_new.cumsum()[places] - 1)
+        first = self.first[items]
+        end = self.end[items]
+        wanted = covered(first, end)
+        utterance_offset = self.file.tell()
+        is_new = self._write_distinct(wanted, blocks)
+        places = np.searchsorted(wanted, first)
+        self.offset[items] = utterance_offset + self.frame_bytes * (is_new.cumsum()[places] - 1)
         for item, place, length in zip(items.tolist(), places.tolist(), (end - first).tolist(), strict=True):
             self.is_new[item] = is_new[place + 1 : place + length]
+
+    def _write_distinct(self, wanted: np.ndarray, blocks: Iterator[np.ndarray]) -> np.ndarray:
+        """Write the `wanted` frames, except for repeats. Returns which of them were written."""
+        written = []
+        block_start = 0
+        for block in blocks:
+            rows = wanted[(wanted >= block_start) & (wanted < block_start + len(block))] - block_start
+            differs = np.append(True, (block[1:] != block[:-1]).any(1))[rows]
+            follows_gap = np.diff(rows, prepend=-2) > 1
+            is_new = differs | follows_gap
+            frames = block[rows[is_new]]
+            frames /= np.sqrt(np.einsum("td,td->t", frames, frames))[:, None] + 1e-12
+            self.file.write(frames.data)
+            written.append(is_new)
+            block_start += len(block)
+        self.file.flush()
+        return np.concatenate(written)
 
     def has(self, items: np.ndarray) -> np.ndarray:
         return self.offset[items] >= 0
 
     def read(self, item: int) -> Frames:
         is_new = np.append(True, self.is_new[item])
-        data = os.pread(self.file.fileno(), 4 * self.dim * int(np.count_nonzero(is_new)), self.offset[item])
+        size = self.frame_bytes * int(np.count_nonzero(is_new))
+        with self.position_lock:
+            self.file.seek(self.offset[item])
+            data = self.file.read(size)
         return Frames(np.frombuffer(data, np.float32).reshape(-1, self.dim), is_new)
