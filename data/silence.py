@@ -12,7 +12,8 @@ from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 
 log = logging.getLogger("cpc")
 
-SILENT_RANGE = 2.5 / 32768  # allows for dither of one 16-bit step either way
+SILENT_RANGE = 4.5 / 32768  # two 16-bit steps either way, which allows for dither that was resampled
+PIECE = 60 * SAMPLE_RATE
 EXCERPTS = 200
 EXCERPT_SAMPLES = SAMPLE_RATE // 4
 REFUSE_ABOVE = 0.9
@@ -24,6 +25,12 @@ def silent_frames(audio: np.ndarray) -> np.ndarray:
     count = len(audio) // FRAME
     frames = audio[: count * FRAME].reshape(count, FRAME)
     return np.ptp(frames, axis=1) <= SILENT_RANGE
+
+
+def silent_frames_of(table: Table, row: int) -> np.ndarray:
+    """The same for an utterance, which is read in pieces."""
+    offsets = range(0, table.end[row] - table.start[row], PIECE)
+    return np.concatenate([silent_frames(table.read(row, offset, PIECE)) for offset in offsets])
 
 
 def silent_share(table: Table) -> float:

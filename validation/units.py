@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,36 +14,72 @@ from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.files import atomic, write_atomically
 from cpc_speech.data.locks import writing_to
 from cpc_speech.data.phones import UNLABELLED, Alignments
+from cpc_speech.data.silence import silent_frames_of
+from cpc_speech.data.table import Table
+from cpc_speech.model.audio import AudioError
 from cpc_speech.model.clustering import kmeans, nearest
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME, FRAMES_PER_SECOND
 from cpc_speech.validation.sources.base import FeatureSource, pick_frames, sampled_frames
-from cpc_speech.validation.sources.baselines import standardise
 
-ROUNDS = 20
-LEAST_UTTERANCES = 200  # to sample frames from, so that long recordings give more than a few voices
+ROUNDS = 20  # of k-means
+MIN_UTTERANCES = 200  # to sample frames from, so that long recordings give more than a few voices
 
 
-def _prepared(blocks: Iterator[np.ndarray], settings: UnitsSettings) -> Iterator[np.ndarray]:
-    return iter([standardise(np.concatenate([*blocks]))]) if settings.standardise else blocks
+def _standardised(blocks: Iterator[np.ndarray], silent: np.ndarray) -> Iterator[np.ndarray]:
+    """By the utterance's mean and deviation outside digital silence, so that padding changes neither."""
+    frames = np.concatenate([*blocks])
+    sounding = frames if silent.all() else frames[~silent]
+    if len(sounding):
+        frames = (frames - sounding.mean(0)) / (sounding.std(0) + 1e-5)
+    yield frames
+
+
+def _utterances_to_fit_on(corpus: Corpus, max_frames: int, seed: int) -> tuple[Table, list[np.ndarray]]:
+    """Random utterances, no more than are needed, and which frames of each are digital silence."""
+    table = corpus.table
+    silent_by_row = {}
+    sounding_frames = 0
+    for row in np.random.default_rng(seed).permutation(len(table)).tolist():
+        try:
+            silent = silent_frames_of(table, row)
+        except AudioError as error:
+            corpus.bad_files.add({table.file[row]: error.reason})
+            continue
+        if not silent.all():
+            silent_by_row[row] = silent
+            sounding_frames += np.count_nonzero(~silent)
+        if sounding_frames >= max_frames and len(silent_by_row) >= MIN_UTTERANCES:
+            break
+    return table[np.array(list(silent_by_row), int)], list(silent_by_row.values())
 
 
 def fit_codebook(source: FeatureSource, corpus: Corpus, settings: UnitsSettings, seed: int) -> np.ndarray:
-    """On frames from random utterances, of which no more are read than needed."""
-    order = np.random.default_rng(seed).permutation(len(corpus.table))
-    enough = np.searchsorted((corpus.table.length[order] // FRAME).cumsum(), settings.max_frames) + 1
-    table = corpus.table[order[: max(int(enough), LEAST_UTTERANCES)]]
-    wanted = sampled_frames(table, settings.max_frames)
-    if (available := sum(map(len, wanted))) < settings.clusters:
-        raise InputError(f"units.clusters={settings.clusters} is more than the {available} frames to fit on")
-    picked = source.map(
-        lambda row, b: pick_frames(_prepared(b, settings), wanted[row])[0], table, corpus.bad_files
-    )
-    sample = np.concatenate([frames for _, frames in sorted(picked, key=lambda pair: pair[0])])
+    """k-means on a sample of frames. Digital silence is left out, since its features are rounding noise."""
+    table, silent = _utterances_to_fit_on(corpus, settings.max_frames, seed)
+    sounding = [np.flatnonzero(~frames) for frames in silent]
+    counts = np.array([len(frames) for frames in sounding], int)
+    available = min(int(counts.sum()), settings.max_frames)
+    if available < settings.clusters:
+        raise InputError(
+            f"units.clusters={settings.clusters} is more than the {available} frames to fit on, "
+            "not counting digital silence"
+        )
+    # Sample as if each utterance held its sounding frames only.
+    chosen = sampled_frames(replace(table, end=table.start + FRAME * counts), settings.max_frames)
+
+    def pick(row: int, blocks: Iterator[np.ndarray]) -> np.ndarray:
+        if settings.standardise:
+            blocks = _standardised(blocks, silent[row])
+        return pick_frames(blocks, sounding[row][chosen[row]])[0]
+
+    picked = dict(source.map(pick, table, corpus.bad_files))
+    sample = np.concatenate([picked[row] for row in sorted(picked)])
     return kmeans(torch.from_numpy(sample), settings.clusters, ROUNDS, seed).numpy()
 
 
 def _summary_in(folder: Path) -> dict[str, Any]:
+    """The folder's units.json, or nothing if that is absent or damaged."""
     try:
         summary = json.loads((folder / "units.json").read_bytes())
         return summary | {"sha256": summary["model"]["sha256"]}
@@ -68,6 +105,15 @@ def read_codebook(path: Path, source: FeatureSource, settings: UnitsSettings) ->
     return centroids
 
 
+def _check_same_units(out: Path, centroids: np.ndarray, fingerprint: str) -> None:
+    """A folder that holds units may be written again only with the same ones."""
+    stored = np.load(out / "centroids.npy")
+    same_codebook = stored.shape == centroids.shape and np.allclose(stored, centroids, atol=1e-4)
+    same_corpus = _summary_in(out).get("corpus", fingerprint) == fingerprint
+    if not (same_codebook and same_corpus):
+        raise InputError(f"{out} holds another codebook, or another corpus's units: choose another out")
+
+
 def write_units(
     source: FeatureSource,
     corpus: Corpus,
@@ -85,14 +131,9 @@ def write_units(
         else:
             centroids = fit_codebook(source, corpus, settings, seed)
         fingerprint = corpus.table.fingerprint()
-        if (stored := out / "centroids.npy").exists():
-            same = np.load(stored).shape == centroids.shape and np.allclose(
-                np.load(stored), centroids, atol=1e-4
-            )
-            if not same or _summary_in(out).get("corpus", fingerprint) != fingerprint:
-                raise InputError(
-                    f"{out} holds another codebook, or another corpus's units: choose another out"
-                )
+        stored = out / "centroids.npy"
+        if stored.exists():
+            _check_same_units(out, centroids, fingerprint)
         scores = _write_lines(source, corpus, out, torch.from_numpy(centroids), phones, settings)
         if not stored.exists():
             with atomic(stored) as npy:
@@ -111,28 +152,39 @@ def _write_lines(
     phones: Alignments | None,
     settings: UnitsSettings,
 ) -> dict[str, float]:
-    def quantise(row: int, blocks: Iterator[np.ndarray]) -> np.ndarray:
-        return np.concatenate(
-            [nearest(torch.from_numpy(x), centroids).numpy() for x in _prepared(blocks, settings)]
-        )
+    """Write units.txt, and return the scores."""
 
-    used, frames = np.zeros(len(centroids), int), 0
-    counts = np.zeros((len(centroids), len(phones.names) if phones else 0))
+    def quantise(row: int, blocks: Iterator[np.ndarray]) -> np.ndarray:
+        if settings.standardise:
+            blocks = _standardised(blocks, silent_frames_of(corpus.table, row))
+        return np.concatenate([nearest(torch.from_numpy(block), centroids).numpy() for block in blocks])
+
+    frames = 0
+    unit_counts = np.zeros(len(centroids), int)  # as written, so after any merging
+    unit_phone_counts = np.zeros((len(centroids), len(phones.names) if phones else 0))
     with atomic(out / "units.txt") as lines:
         for row, units in source.map(quantise, corpus.table, corpus.bad_files):
-            name, columns, frames = corpus.table.id[row], [units], frames + len(units)
-            if settings.merge:
-                starts = np.flatnonzero(np.diff(units, prepend=-1))
-                columns = [units[starts], np.diff(starts, append=len(units))]
-            lines.write(
-                "\t".join([name, *(" ".join(map(str, c.tolist())) for c in columns)]).encode() + b"\n"
-            )
-            used += np.bincount(columns[0], minlength=len(used))
+            name = corpus.table.id[row]
+            columns = _merge_repeats(units) if settings.merge else [units]
+            cells = [" ".join(map(str, column.tolist())) for column in columns]
+            lines.write("\t".join([name, *cells]).encode() + b"\n")
+            frames += len(units)
+            unit_counts += np.bincount(columns[0], minlength=len(centroids))
             if phones:
                 labels = phones.frames(name, len(units))
-                np.add.at(counts, (units[labels != UNLABELLED], labels[labels != UNLABELLED]), 1)
-    bitrate = _entropy(used) * int(used.sum()) * FRAMES_PER_SECOND / max(1, frames)
-    return {"bitrate": bitrate, "frames": frames} | (phone_agreement(counts) if counts.any() else {})
+                labelled = labels != UNLABELLED
+                np.add.at(unit_phone_counts, (units[labelled], labels[labelled]), 1)
+    bitrate = _entropy(unit_counts) * int(unit_counts.sum()) * FRAMES_PER_SECOND / max(1, frames)
+    scores = {"bitrate": bitrate, "frames": frames}
+    if unit_phone_counts.any():
+        scores |= phone_agreement(unit_phone_counts)
+    return scores
+
+
+def _merge_repeats(units: np.ndarray) -> list[np.ndarray]:
+    """The unit of each run of equal ones, and its duration in frames."""
+    starts = np.flatnonzero(np.diff(units, prepend=-1))
+    return [units[starts], np.diff(starts, append=len(units))]
 
 
 def _entropy(counts: np.ndarray) -> float:
@@ -142,9 +194,9 @@ def _entropy(counts: np.ndarray) -> float:
 
 def phone_agreement(counts: np.ndarray) -> dict[str, float]:
     """From frames counted by `[unit, phone]`, as in HuBERT (Hsu et al. 2021)."""
-    phones = _entropy(counts.sum(0))
-    shared = phones + _entropy(counts.sum(1)) - _entropy(counts)
+    phone_entropy = _entropy(counts.sum(0))
+    mutual_information = phone_entropy + _entropy(counts.sum(1)) - _entropy(counts)
     return {
         "phone_purity": float(counts.max(1).sum() / counts.sum()),
-        "phone_normalised_mutual_information": shared / phones if phones else 0.0,
+        "phone_normalised_mutual_information": mutual_information / phone_entropy if phone_entropy else 0.0,
     }
