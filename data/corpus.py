@@ -22,7 +22,9 @@ from cpc_speech.data.sources.paths import label_by_path
 from cpc_speech.data.sources.repeats import check_repeats, safe_id, with_unique_ids, without_copies
 from cpc_speech.data.sources.spans import find_channels, find_spans
 from cpc_speech.data.sources.transcripts import with_transcripts
-from cpc_speech.data.table import TEXT, Table, hash_texts
+from cpc_speech.data.table import NO_ROWS, TEXT, Table, hash_texts
+from cpc_speech.data.wording import counted
+from cpc_speech.model.audio import MAX_MISSING_SECONDS
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.migrations import legacy_is_usable
 
@@ -94,8 +96,10 @@ def load_corpus(
 
 
 def describe_end_missing(files: list[str]) -> str:
-    count = "1 file" if len(files) == 1 else f"{len(files):,} files"
-    return f"Cut short by 0.1 s at most, and read all the same: {count}, such as {files[0]}"
+    return (
+        f"Cut short by {MAX_MISSING_SECONDS} s at most, and read all the same: "
+        f"{counted(len(files), 'file')}, such as {files[0]}"
+    )
 
 
 def read_corpus(
@@ -118,7 +122,7 @@ def read_corpus(
     table = Table.join(
         [_tabulate(listings.pop(0), path, settings, policy, problems, end_missing) for path in paths]
     )
-    table = without_copies(_decoded(table, problems))
+    table = without_copies(_ensure_decoded(table, problems))
     table = with_transcripts(with_unique_ids(table), settings)
     return Contents(table, problems, passed_over, list(dict.fromkeys(end_missing)))
 
@@ -145,12 +149,8 @@ def _tabulate(
     ids = _ids(listing)
     speaker, recording, speakers_from = label_by_path(listing, settings.speaker_pattern)
     cache = None if settings.decode_once is False else settings.cache
-    headers = scan(
-        listing.file,
-        settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz",
-        cache,
-        policy,
-    )
+    scan_cache = settings.cache / "scans" / f"{hash_texts([str(source)])[0]}.{VERSION}.npz"
+    headers = scan(listing.file, scan_cache, cache, policy)
     start, end, outside = find_spans(listing.times, headers, source, settings)
     channel, lacking = find_channels(listing, headers, source, settings)
 
@@ -167,28 +167,35 @@ def _tabulate(
         "start": start,
         "end": end,
         "channel": channel,
+        "speaker": speaker,
+        "recording": recording,
     }
-    columns |= {"speaker": speaker, "recording": recording}
     columns |= {name: getattr(headers, name) for name in ("rate", "stamp", "digest", "access")}
     order = np.argsort(ids, kind="stable")
     order = order[usable[order]]
-    sheet, timed = listing.labels, listing.times is not None
-    # One column at a time, so that the table is never in memory twice.
+    sheet = listing.labels
+    timed = listing.times is not None
+    # Let go of the unsorted columns, and sort one at a time, so that the table is never in memory twice.
     del ids, speaker, recording, headers
-    listing.file, listing.given = order, {}
+    listing.file = NO_ROWS
+    listing.given = {}
     table = Table(**{name: columns.pop(name)[order] for name in list(columns)}, listed=order)  # type: ignore[arg-type]
     table = replace(table, sheet=sheet, speakers_from=tuple(speakers_from), cache=cache)
     check_repeats(table, source, timed)
     return table
 
 
-def _decoded(table: Table, problems: dict[str, str]) -> Table:
+def _ensure_decoded(table: Table, problems: dict[str, str]) -> Table:
     """The scan decodes what is new. This adds single channels, and whatever the cache has lost since."""
     if not table.cache:
         return table
-    tracks, rows = table.tracks(), np.flatnonzero(table.access != Access.EXACT)
-    rows = np.sort(rows[np.unique(tracks[rows], return_index=True)[1]])
-    results = zip(rows, decode([table.decoded(row, table.cache) for row in rows.tolist()]), strict=True)
-    failed = {row: result for row, result in results if isinstance(result, str)}
+    tracks = table.tracks()
+    compressed = np.flatnonzero(table.access != Access.EXACT)
+    _, first_of_track = np.unique(tracks[compressed], return_index=True)
+    rows = np.sort(compressed[first_of_track]).tolist()
+    results = decode([table.decoded(row, table.cache) for row in rows])
+    failed = {row: result for row, result in zip(rows, results, strict=True) if isinstance(result, str)}
+    if not failed:
+        return table
     problems |= {table.file[row]: reason for row, reason in failed.items()}
-    return table[~np.isin(tracks, tracks[list(failed)])] if failed else table
+    return table[~np.isin(tracks, tracks[list(failed)])]

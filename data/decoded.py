@@ -1,6 +1,7 @@
 """Audio decoded once and kept at 16 bits: a cache file for each audio file, checked as it is read."""
 
 import logging
+import math
 import os
 import shutil
 import struct
@@ -15,7 +16,7 @@ import numpy as np
 
 from cpc_speech.data.files import atomic
 from cpc_speech.data.parallel import on_all_cores
-from cpc_speech.data.parallel import read_ahead as read_ahead
+from cpc_speech.data.wording import counted
 from cpc_speech.model.audio import BLOCK, AudioError, Decoder, Header, estimate_seconds, to_16_bits
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE
@@ -26,7 +27,8 @@ log = logging.getLogger("cpc")
 RECORD = np.dtype([("checksum", "<u4"), ("scale", "<f4"), ("samples", "<i2", BLOCK)])
 TRAILER = struct.Struct("<4q")
 FILES_TO_ESTIMATE = 64
-WAY_OUT = "Set data.cache_dir to another folder, or data.decode_once=false"
+USUAL_BYTES_PER_SECOND = 8000  # of a compressed file whose header gives no length
+ADVICE = "Set data.cache_dir to another folder, or data.decode_once=false"
 
 
 class Access(IntEnum):
@@ -36,6 +38,8 @@ class Access(IntEnum):
 
 
 class DecodedFile(NamedTuple):
+    """The decoded copy of one channel of an audio file, or of the average of its channels."""
+
     cache: Path
     file: str
     stamp: int
@@ -58,33 +62,39 @@ class DecodedFile(NamedTuple):
         """None unless the cache file is there in full."""
         with suppress(OSError), open(self.path, "rb", buffering=0) as stored:
             size = stored.seek(-TRAILER.size, os.SEEK_END)
-            header = Header(*TRAILER.unpack(trailer := stored.read())[:3])
-            if trailer == self._trailer(header) and size == -(-header.length // BLOCK) * RECORD.itemsize:
+            trailer = stored.read()
+            header = Header(*TRAILER.unpack(trailer)[:3])
+            records = math.ceil(header.length / BLOCK)
+            if trailer == self._trailer(header) and size == records * RECORD.itemsize:
                 return header
         return None
 
     def write(self) -> Header:
-        decoder, path, written = Decoder(self.file, self.channel), Path(self.path), 0
+        decoder = Decoder(self.file, self.channel)
+        path = Path(self.path)
+        written = 0
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with atomic(path, sync=False) as stored:  # what a power cut spoils is noticed
                 for piece in decoder.pieces():
                     samples, scales = to_16_bits(piece)
                     records = np.empty(len(samples), RECORD)
-                    records["samples"], records["scale"] = samples, scales[:, 0]
+                    records["samples"] = samples
+                    records["scale"] = scales[:, 0]
                     records["checksum"] = self._checksums(records, written)
                     stored.write(records.tobytes())
                     written += len(records)
                 stored.write(self._trailer(decoder.header))
         except OSError as error:
             raise InputError(
-                f"decoded audio cannot be written to {self.cache} ({error.strerror}). {WAY_OUT}"
+                f"decoded audio cannot be written to {self.cache} ({error.strerror}). {ADVICE}"
             ) from None
         return decoder.header
 
     def _stored(self, start: int, end: int) -> np.ndarray | None:
+        """None if that span of the cache file is missing or damaged."""
         first = start // BLOCK
-        records = np.empty(-(-end // BLOCK) - first, RECORD)
+        records = np.empty(math.ceil(end / BLOCK) - first, RECORD)
         with suppress(OSError), open(self.path, "rb") as stored:
             stored.seek(first * RECORD.itemsize)
             whole = stored.readinto(records.view(np.uint8).data) == records.nbytes
@@ -97,7 +107,8 @@ class DecodedFile(NamedTuple):
         audio = self._stored(start, end)
         if audio is None:
             log.warning("The decoded copy of %s is damaged or gone: rebuilding it.", self.file)
-            audio = self._stored(start, end) if self.write().length >= end else None
+            if self.write().length >= end:
+                audio = self._stored(start, end)
         if audio is None:
             raise AudioError(self.file, "changed while it was in use")
         return audio
@@ -110,22 +121,30 @@ def _write(copy: DecodedFile) -> Header | str:
         return error.reason
 
 
-def _check_room(copies: Sequence[DecodedFile]) -> None:
-    """Sizes are estimated from the headers of a few of the files."""
-    seconds, sampled, total = 0.0, 0, 0
+def _estimate_bytes(copies: Sequence[DecodedFile]) -> float:
+    """The size of the decoded copies, from the headers of a few of the files and the sizes of all."""
+    step = math.ceil(len(copies) / FILES_TO_ESTIMATE)
+    total_bytes = sampled_bytes = 0
+    sampled_seconds = 0.0
     for number, copy in enumerate(copies):
         with suppress(OSError, AudioError):
-            total += (size := os.path.getsize(copy.file))
-            if number % -(-len(copies) // FILES_TO_ESTIMATE) == 0:
-                seconds += estimate_seconds(copy.file) or size / 8000
-                sampled += size
-    needed = 2 * SAMPLE_RATE * seconds * total / max(1, sampled) + RECORD.itemsize * len(copies)
+            size = os.path.getsize(copy.file)
+            total_bytes += size
+            if number % step == 0:
+                sampled_seconds += estimate_seconds(copy.file) or size / USUAL_BYTES_PER_SECOND
+                sampled_bytes += size
+    seconds = sampled_seconds * total_bytes / max(1, sampled_bytes)
+    return 2 * SAMPLE_RATE * seconds + RECORD.itemsize * len(copies)
+
+
+def _check_room(copies: Sequence[DecodedFile]) -> None:
+    needed = _estimate_bytes(copies)
     cache = copies[0].cache
     free = shutil.disk_usage(next(path for path in (cache, *cache.parents) if path.exists())).free
     amount = f"about {needed / 1e6:,.1f} MB in {cache}"
     if needed > free:
-        raise InputError(f"decoding the corpus needs {amount}, where {free / 1e6:,.1f} MB is free. {WAY_OUT}")
-    log.info("Decoding %s file%s once: %s", f"{len(copies):,}", "s" * (len(copies) > 1), amount)
+        raise InputError(f"decoding the corpus needs {amount}, where {free / 1e6:,.1f} MB is free. {ADVICE}")
+    log.info("Decoding %s once: %s", counted(len(copies), "file"), amount)
 
 
 def decode(copies: Sequence[DecodedFile]) -> list[Header | str]:
@@ -140,10 +159,10 @@ def decode(copies: Sequence[DecodedFile]) -> list[Header | str]:
 
 def decode_missing(copies: Sequence[DecodedFile]) -> np.ndarray:
     """Which files are in the cache after `decode`. One that fails is not tried again until it changes."""
-    whole = np.array([not os.path.exists(f"{copy.path}.bad") for copy in copies], bool)
-    tried = np.flatnonzero(whole).tolist()
+    is_cached = np.array([not os.path.exists(f"{copy.path}.bad") for copy in copies], bool)
+    tried = np.flatnonzero(is_cached).tolist()
     for at, result in zip(tried, decode([copies[at] for at in tried]), strict=True):
         if isinstance(result, str):
-            whole[at] = False
+            is_cached[at] = False
             Path(f"{copies[at].path}.bad").touch()
-    return whole
+    return is_cached

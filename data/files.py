@@ -20,20 +20,22 @@ def find_files(root: Path) -> Iterator[str]:
 
     visited = set()
     for folder, subfolders, names in os.walk(root, onerror=refuse, followlinks=True):
-        if (real := os.path.realpath(folder)) in visited:
+        resolved = os.path.realpath(folder)
+        if resolved in visited:
             subfolders.clear()
             continue
-        visited.add(real)
+        visited.add(resolved)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         prefix = Path(folder).as_posix()
-        yield from (f"{prefix}/{name}" for name in sorted(names) if name[0] != ".")
+        yield from (f"{prefix}/{name}" for name in sorted(names) if not name.startswith("."))
 
 
 def read_lines(path: Path) -> Iterator[str]:
     if path.exists() and not path.is_file():  # a pipe would wait for ever
         raise InputError(f"{path} is not a regular file")
+    open_file = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as lines:
+        with open_file(path, "rt", encoding="utf-8-sig") as lines:
             yield from lines
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is not a whole gzip file ({error})") from None

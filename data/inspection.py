@@ -43,7 +43,8 @@ class Inspection:
         }
 
     def report(self) -> list[str]:
-        table, lines = self.table, []
+        table = self.table
+        lines = []
         if len(table):
             rates = zip(*np.unique(table.rate, return_counts=True), strict=True)
             spread = {name: np.percentile(table.length, at) / SAMPLE_RATE for name, at in PERCENTILES.items()}
@@ -67,7 +68,7 @@ class Inspection:
         out.mkdir(parents=True, exist_ok=True)
         with atomic(out / "utterances.tsv") as file:
             for at in range(0, max(1, len(self.table)), ROWS_PER_BLOCK):
-                file.write(_as_tsv(self.table[at : at + ROWS_PER_BLOCK], header=not at).encode())
+                file.write(_as_tsv(self.table[at : at + ROWS_PER_BLOCK], header=at == 0).encode())
         write_atomically(out / "summary.json", json.dumps(self.summary(), indent=2).encode())
 
 
@@ -89,13 +90,16 @@ def _as_tsv(table: Table, header: bool) -> str:
     }
     columns |= {name: table.labels(name) for name in table.label_names if name not in columns}
     rows = zip(*(values.tolist() for values in columns.values()), strict=True)
-    writer = csv.writer(text := io.StringIO(), delimiter="\t", lineterminator="\n")
-    writer.writerows([_as_cell(str(cell)) for cell in row] for row in ([columns, *rows] if header else rows))
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t", lineterminator="\n")
+    if header:
+        writer.writerow(_as_cell(name) for name in columns)
+    writer.writerows([_as_cell(str(cell)) for cell in row] for row in rows)
     return text.getvalue()
 
 
-def _damage(table: Table) -> dict[str, str]:
-    """Headers do not show damage further in."""
+def _find_damage(table: Table) -> dict[str, str]:
+    """Read every sample, since headers do not show damage further in. Returns each bad file's fault."""
 
     def fault(row: int) -> str | None:
         try:
@@ -119,7 +123,8 @@ def inspect_corpus(
     if out:
         check_writable(out, "out")
     contents = read_corpus(sources, audio_root, settings)
-    table, damaged = contents.table, _damage(contents.table)
+    table = contents.table
+    damaged = _find_damage(table)
     if damaged:
         table = table[np.array([file not in damaged for file in table.file])]
     inspection = Inspection(

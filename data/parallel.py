@@ -60,25 +60,29 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def _each(work: Callable[[Task], Result], tasks: Sequence[Task] | np.ndarray) -> list[Result]:
+def _run_group(work: Callable[[Task], Result], tasks: Sequence[Task] | np.ndarray) -> list[Result]:
     return [work(task) for task in tasks]
 
 
 def on_all_cores(
     work: Callable[[Task], Result], tasks: Sequence[Task] | np.ndarray, title: str, at_once: int = 8
 ) -> Iterator[Result]:
-    """Like `map` over files, with a progress bar. Decoders call Python too often for threads to scale."""
+    """Like `map` over files, with a progress bar. A worker takes up to `at_once` tasks at a time.
+
+    Workers are processes where possible, since decoders call Python too often for threads to scale.
+    """
     pool: Executor
     # Forked, since a spawned process would run the user's program again.
     if sys.platform == "linux" and len(tasks) > FEW_TASKS and not multiprocessing.current_process().daemon:
         pool = ProcessPoolExecutor(cores(), multiprocessing.get_context("fork"), _follow_parent)
     else:
         pool = ThreadPoolExecutor(cores())
+    # Small groups when the tasks are few, so that no core is left idle at the end.
     size = max(1, min(at_once, len(tasks) // (16 * cores())))
     groups = (tasks[at : at + size] for at in range(0, len(tasks), size))
     with tqdm(total=len(tasks), desc=title, unit="file", delay=1, disable=None, leave=False) as bar:
         try:
-            for results in _in_order(pool, partial(_each, work), groups, 8 * cores()):
+            for results in _in_order(pool, partial(_run_group, work), groups, 8 * cores()):
                 bar.update(len(results))
                 yield from results
         except BrokenExecutor:

@@ -25,16 +25,20 @@ def hold_out(table: Table, one_in: int = ONE_IN) -> tuple[Table, Table]:
     """
     one_in = max(one_in, int(table.hours))
     takes = table.takes()
-    first = np.unique(takes, return_index=True)[1]  # one row of each, in the hashes' random order
-    cut = (table.length >= LONG) | (len(first) == 1)
-    whole = first[~cut[first]]
-    order = whole[np.argsort(number_texts(table.speaker)[whole], kind="stable")]
-    held = np.isin(takes, takes[order[min(one_in, len(order)) // 2 :: one_in]])
+    _, one_per_take = np.unique(takes, return_index=True)  # in the hashes' order, which is random
+    gives_end = (table.length >= LONG) | (len(one_per_take) == 1)
 
-    tail = np.maximum(table.length // one_in, np.minimum(table.length // 4, 3 * SAMPLE_RATE))
-    border = np.where(cut, table.end - tail, table.end)
-    train = replace(table, end=border)[~held]
-    return train, replace(table, start=np.where(cut, border, table.start))[held | cut]
+    candidates = one_per_take[~gives_end[one_per_take]]
+    by_speaker = candidates[np.argsort(number_texts(table.speaker)[candidates], kind="stable")]
+    first_held = min(one_in, len(by_speaker)) // 2
+    held_whole = np.isin(takes, takes[by_speaker[first_held::one_in]])
+
+    least_end = np.minimum(table.length // 4, 3 * SAMPLE_RATE)
+    end_length = np.maximum(table.length // one_in, least_end)
+    border = np.where(gives_end, table.end - end_length, table.end)
+    train = replace(table, end=border)[~held_whole]
+    valid = replace(table, start=np.where(gives_end, border, table.start))[held_whole | gives_end]
+    return train, valid
 
 
 def _without(table: Table, other: Table) -> Table:
@@ -60,22 +64,21 @@ class Split:
         return "".join(f"{name}\t{start}\t{end}\n" for name, start, end in rows).encode()
 
 
-def split_corpus(corpus: Table, valid: Table | None, shape: WindowShape) -> Split:
-    def usable(table: Table, name: str) -> Table:
-        short = table.length < shape.shortest
-        limit = f"{1000 * shape.shortest // SAMPLE_RATE} ms, the least that gives a prediction"
-        if short.all():
-            raise InputError(f"{name} has no usable audio: no utterance lasts {limit}")
-        if short.any():
-            log.warning(
-                "Leaving out %d utterances, such as %s, shorter than %s.",
-                short.sum(),
-                table.id[short][0],
-                limit,
-            )
-        return table[~short] if short.any() else table
+def _long_enough(table: Table, shape: WindowShape, name: str) -> Table:
+    short = table.length < shape.shortest
+    limit = f"{1000 * shape.shortest // SAMPLE_RATE} ms, the least that gives a prediction"
+    if short.all():
+        raise InputError(f"{name} has no usable audio: no utterance lasts {limit}")
+    if not short.any():
+        return table
+    example = table.id[short][0]
+    log.warning("Leaving out %d utterances, such as %s, shorter than %s.", short.sum(), example, limit)
+    return table[~short]
 
-    corpus = usable(corpus, "corpus")
+
+def split_corpus(corpus: Table, valid: Table | None, shape: WindowShape) -> Split:
+    """Hold out `valid` if it is given, and else a part of `corpus`."""
+    corpus = _long_enough(corpus, shape, "corpus")
     if valid is None:
         train, valid = hold_out(corpus)
         # A held-out utterance is heard all the same if a copy of it is trained on.
@@ -90,4 +93,4 @@ def split_corpus(corpus: Table, valid: Table | None, shape: WindowShape) -> Spli
             log.info(
                 "%d utterances are in valid_corpus too, and are not trained on.", len(corpus) - len(train)
             )
-    return Split(usable(train, "corpus"), usable(valid, "the held-out set"), seen)
+    return Split(_long_enough(train, shape, "corpus"), _long_enough(valid, shape, "the held-out set"), seen)

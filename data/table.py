@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from cpc_speech.data.decoded import Access, DecodedFile
+from cpc_speech.data.wording import counted, first_few
 from cpc_speech.model.audio import MIXED, read_audio
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.migrations import legacy_digests
@@ -60,11 +61,11 @@ class Table:
     speaker: np.ndarray  # "" where unknown
     recording: np.ndarray
     rate: np.ndarray  # of the file
-    stamp: np.ndarray  # of the file where it lies; changes when that is touched
+    stamp: np.ndarray  # a hash of the file's path, size and modification time
     digest: np.ndarray  # a hash of all the file's bytes; equal for copies, whatever their names
     channel: np.ndarray = field(default_factory=NO_ROWS.copy)  # from 0, or MIXED
     access: np.ndarray = field(default_factory=NO_ROWS.copy)  # how the file can be read: an `Access`
-    listed: np.ndarray = field(default_factory=NO_ROWS.copy)
+    listed: np.ndarray = field(default_factory=NO_ROWS.copy)  # each utterance's row in `sheet`
     # The sources' other columns, at the rows `listed`. Subsets share them instead of copying.
     sheet: dict[str, np.ndarray] = field(default_factory=dict)
     speakers_from: tuple[str, ...] = ()
@@ -125,8 +126,10 @@ class Table:
 
     def read(self, row: int, offset: int = 0, samples: int | None = None) -> np.ndarray:
         """An utterance's audio from `offset` on, at most `samples` of it. A bad file raises `AudioError`."""
-        start, end = int(self.start[row]) + offset, int(self.end[row])
-        end = end if samples is None else min(end, start + samples)
+        start = int(self.start[row]) + offset
+        end = int(self.end[row])
+        if samples is not None:
+            end = min(end, start + samples)
         if self.cache and self.access[row] != Access.EXACT:
             return self.decoded(row, self.cache).read(start, end)
         seek = bool(self.access[row] == Access.SEEKABLE)
@@ -141,8 +144,9 @@ class Table:
 
     def keys(self) -> np.ndarray:
         """Identify each utterance wherever the corpus lies and however it is listed."""
+        # Large odd factors spread the fields over 64 bits, where the sum wraps around.
         channel = (self.channel.astype(np.int64) - MIXED) * 0x2545F4914F6CDD1D
-        return self.digest + self.start * 0x1E3779B97F4A7C15 + self.end + channel  # wraps around
+        return self.digest + self.start * 0x1E3779B97F4A7C15 + self.end + channel
 
     def with_legacy_digests(self) -> Self:
         """The table whose keys and fingerprint are those that formats 1 and 2 stored."""
@@ -166,19 +170,17 @@ class Table:
     def describe(self) -> str:
         amounts = {"h": self.hours, "min": 60 * self.hours, "s": 3600 * self.hours}
         unit = next((unit for unit, amount in amounts.items() if amount >= 1), "s")
-        names = self.speakers
-        examples = ", ".join(name[:16] for name in names[:4]) + (", ..." if len(names) > 4 else "")
-        voices = (
-            f"{len(names):,} speaker{'s' * (len(names) > 1)} ({examples})" if names else "no speaker labels"
-        )
-        return f"{amounts[unit]:,.1f} {unit}, {voices}, {len(self):,} utterance{'s' * (len(self) > 1)}"
+        speakers = "no speaker labels"
+        if names := self.speakers:
+            speakers = f"{counted(len(names), 'speaker')} ({first_few([name[:16] for name in names])})"
+        return f"{amounts[unit]:,.1f} {unit}, {speakers}, {counted(len(self), 'utterance')}"
 
     def describe_speakers(self) -> str:
         """Where the speakers came from, then up to three of them with a file of each."""
-        origins = "; ".join(self.speakers_from[:4]) + ("; ..." if len(self.speakers_from) > 4 else "")
-        if not (names := self.speakers):
+        names = self.speakers
+        if not names:
             return "none found. A manifest's `speaker` column or data.speaker_pattern gives them"
-        lines = [f"from {origins}"]
+        lines = [f"from {first_few(self.speakers_from, '; ')}"]
         if unknown := int((self.speaker == "").sum()):
             lines[0] += f" ({unknown:,} utterances have none)"
         for name in dict.fromkeys([names[0], names[len(names) // 2], names[-1]]):

@@ -73,12 +73,12 @@ def write_phones():
     Path("phones.ctm").write_text("".join(phones))
 
 
-@pytest.mark.parametrize("command", ["abx", "probe"])
-def test_cached_baseline_scores_follow_the_audio(cpc, command):
+@pytest.mark.parametrize(("command", "source"), [("abx", "mfcc"), ("probe", FIXTURES / "format-1/run")])
+def test_cached_baseline_scores_follow_the_audio(cpc, command, source):
     write_phones()
 
     def scores(cache):
-        words = [f"checkpoint={FIXTURES}/format-1/run", "corpus=corpus", "phones=phones.ctm", "out=out"]
+        words = [f"checkpoint={source}", "corpus=corpus", "phones=phones.ctm", "out=out"]
         cpc(command, *words, f"data.cache_dir={cache}")
         return result("out", command)
 

@@ -18,8 +18,19 @@ from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.pooling import embedding
 
 NPY_HEADER_BYTES = 128
-# What each file was made from. A line is added once its file is whole, and an id's last line counts.
-ORIGIN = np.dtype([(name, "<i8") for name in ("id", "path", "content", "stamp")])
+
+
+class Origin(NamedTuple):
+    """Hashes of what a file of features was made from."""
+
+    id: int
+    path: int
+    content: int
+    stamp: int
+
+
+# A journal of these is kept. A record is added once its file is whole, and an id's last one counts.
+ORIGIN = np.dtype([(name, "<i8") for name in Origin._fields])
 
 
 class Extracted(NamedTuple):
@@ -37,7 +48,9 @@ def write_features(
 ) -> Extracted:
     """`pooled` writes one vector of unit length per utterance. `share` is this process's rows."""
     out = Path(folder)
-    table, kind, rank = corpus.table[share], np.dtype(dtype), share.start or 0
+    table = corpus.table[share]
+    kind = np.dtype(dtype)
+    rank = share.start or 0
     with writing_to(out, rank):
         _claim(out, source.identity | {"dtype": dtype, "pooled": pooled})
         frames = np.ones(len(table), int) if pooled else table.length // FRAME
@@ -60,7 +73,8 @@ def write_features(
             journal.write(origins[row].tobytes())
 
         with (out / f".origins-{rank}").open("ab", buffering=0) as journal:
-            journal.truncate(journal.tell() // ORIGIN.itemsize * ORIGIN.itemsize)
+            whole_records = journal.tell() // ORIGIN.itemsize  # a kill may have left part of one
+            journal.truncate(whole_records * ORIGIN.itemsize)
             written = sum(1 for _ in source.map(write, todo, corpus.bad_files))
     return Extracted(written, int(done.sum()))
 
@@ -87,11 +101,16 @@ def _origins(table: Table) -> np.ndarray:
 def _finished(out: Path, table: Table, sizes: np.ndarray) -> np.ndarray:
     """Which utterances have features of their present audio. Edited or moved audio is done again."""
     journals = sorted(out.glob(".origins-*"), key=lambda path: path.stat().st_mtime_ns)
-    made = {line[0]: line for path in journals for line in np.fromfile(path, ORIGIN).tolist()}
+    records = (Origin(*record) for path in journals for record in np.fromfile(path, ORIGIN).tolist())
+    recorded = {origin.id: origin for origin in records}
     done = np.zeros(len(table), bool)
-    for row, now in enumerate(_origins(table).tolist()):
-        if (then := made.get(now[0])) and (file := out / f"{table.id[row]}.npy").exists():
-            if then[1] != now[1] and then[2] != now[2]:
-                raise InputError(f"{file} holds features of other audio with the same id: choose another out")
-            done[row] = then == now and file.stat().st_size == sizes[row]
+    for row, record in enumerate(_origins(table).tolist()):
+        now = Origin(*record)
+        then = recorded.get(now.id)
+        file = out / f"{table.id[row]}.npy"
+        if then is None or not file.exists():
+            continue
+        if then.path != now.path and then.content != now.content:
+            raise InputError(f"{file} holds features of other audio with the same id: choose another out")
+        done[row] = then == now and file.stat().st_size == sizes[row]
     return done

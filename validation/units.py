@@ -48,7 +48,7 @@ def _utterances_to_fit_on(corpus: Corpus, max_frames: int, seed: int) -> tuple[T
             continue
         if not silent.all():
             silent_by_row[row] = silent
-            sounding_frames += np.count_nonzero(~silent)
+            sounding_frames += int(np.count_nonzero(~silent))
         if sounding_frames >= max_frames and len(silent_by_row) >= MIN_UTTERANCES:
             break
     return table[np.array(list(silent_by_row), int)], list(silent_by_row.values())
