@@ -130,3 +130,11 @@ def test_trials_that_enrol_a_speaker(equal_error_rate):
     trials += "".join(f"s0u{n}\ta\ts0\ttarget\n" for n in range(3)) + "s2u0\ta\ts0\tnontarget\n"
     rate, err = equal_error_rate(trials)
     assert rate > 0.5 and "tests every utterance of 1 speakers" in err
+
+
+def test_a_first_trial_is_not_taken_for_a_header(cpc):
+    for number in (1, 2, 3):
+        write_audio(f"corpus/utt{number}.wav", 0.2, seed=number)
+    write("trials", "utt1 utt2 target\nutt1 utt3 nontarget\n")
+    cpc("probe", "checkpoint=mfcc", "corpus=corpus", "probe.trials=trials", "probe.baselines=false")
+    assert read(1, "probe")["probes"]["verification_eer"]["test_examples"] == 2

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from cpc_speech.api import load_finetuned
-from tests.helpers import TINY, write_audio, write_corpus
+from tests.helpers import TINY, finished, launched, torchrun, write_audio, write_corpus
 from tests.test_corpora import write
 
 QUICK = [*TINY, "finetune.width=8", "finetune.layers=0", "max_steps=1"]
@@ -101,3 +101,11 @@ def test_predict_keeps_another_corpus_predictions(predict):
     write_audio("moved/s0/new.wav", 0.5, seed=9)
     predict("corpus=moved")
     assert len(Path("out/predictions.tsv").read_text().splitlines()) == 7
+
+
+@pytest.mark.slow
+def test_predict_under_torchrun(predict):
+    with launched(
+        "predict", "with", "checkpoint=1", "corpus=train.tsv", "out=out", runner=torchrun()
+    ) as process:
+        assert finished(process).count("Scored 6 utterances") == 1

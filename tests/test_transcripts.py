@@ -87,6 +87,7 @@ def test_a_transcript_beside_each_recording(inspect, file, suffix, before):
         write("c/" + file.format(n), f"\ufeff{before}{TEXTS[n]}\r\n")
     texts, printed = inspect("corpus=c", f"data.transcripts={suffix}")
     assert texts == [TEXTS[0], "", TEXTS[2]] and "2 of 3 utterances" in printed
+    assert "Passed over" not in printed
 
 
 def test_sources_of_a_list_keep_their_own_transcripts(inspect):

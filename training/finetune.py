@@ -31,7 +31,8 @@ def labelled_split(
     corpus: Table, valid: Table | None, config: Config
 ) -> tuple[Split, WindowShape, Vocabulary]:
     assert config.label
-    label, hop = config.label, config.model.hop
+    label = config.label
+    hop = config.model.hop
     _require_labels(corpus, label, "corpus")
     kind = config.finetune.targets or _usual_kind(corpus, label)
     splitter = Vocabulary(label=label, kind=kind)

@@ -28,7 +28,8 @@ MAX_NAMED = 10
 
 def write_predictions(model: Supervised, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
     """Writes `predictions.tsv`. Returns the edits and the references' length, where there are references."""
-    out, table = Path(folder), corpus.table
+    out = Path(folder)
+    table = corpus.table
     with writing_to(out):
         _refuse_another_corpus(out, table)
         predictions = _predict_all(model, corpus)

@@ -42,6 +42,8 @@ def read_folder(root: Path, settings: DataSettings) -> Listing:
     if transcript_files:
         listing.labels["text"] = _read_transcripts(transcript_files, audio)
     used = set(transcript_files)
+    given = tuple(source.lower() for source in settings.transcript_sources)
+    used.update(file for file in others if file.lower().endswith(given))
 
     paths = _find_tables(others) if audio else []
     row_of_file = {file: row for row, file in enumerate(audio)} if paths else {}

@@ -125,7 +125,7 @@ def read_trials(path: Path, table: Table) -> Trials:
     pairs: list[list[int]] = []
     same = []
     trials_of_speaker = defaultdict(list)
-    for place, enrol, test, is_target in _read_lines(path):
+    for place, enrol, test, is_target in _read_lines(path, names):
         test_row = row_of(test, place)
         if enrol in speakers and enrol not in names.by_id:
             trials_of_speaker[enrol].append(len(pairs))
@@ -140,9 +140,9 @@ def read_trials(path: Path, table: Table) -> Trials:
     return trials
 
 
-def _read_lines(path: Path) -> Iterator[tuple[str, str, str, bool]]:
+def _read_lines(path: Path, names: UtteranceNames) -> Iterator[tuple[str, str, str, bool]]:
     """The place, the enrolment's name, the test's name and the answer of each trial."""
-    header, records = read_records(path, COLUMNS)
+    header, records = read_records(path, COLUMNS, names.rows)
     if header:
         header.require(path, *COLUMNS)
     for place, fields in records:

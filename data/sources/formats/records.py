@@ -1,6 +1,6 @@
 """Alignments, ABX items and trials: a record on each line, in a standard order or in that of a header."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -31,16 +31,24 @@ class Header(NamedTuple):
         return {role: fields[at] for role, at in self.position.items()}
 
 
-def read_records(path: Path, aliases: Aliases) -> tuple[Header | None, Iterator[tuple[str, list[str]]]]:
-    """The header, if there is one, then the place and the fields of each line that is not a comment."""
+def read_records(
+    path: Path, aliases: Aliases, names_audio: Callable[[str], object] = lambda _: False
+) -> tuple[Header | None, Iterator[tuple[str, list[str]]]]:
+    """The header, if there is one, then the place and the fields of each line that is not a comment.
+
+    A line with a field that `names_audio` is no header, even if the utterances are called `utt1` and `utt2`.
+    """
     lines = ((number, line.strip()) for number, line in enumerate(read_lines(path), 1))
     lines = ((number, line) for number, line in lines if line.strip(f"{DELIMITERS} "))
     head = list(islice(lines, LINES_TO_RECOGNISE))
-    header, delimiter = None, None
+    header = delimiter = None
     for at, (_, line) in enumerate(head):
         line = line.lstrip("#; ")
         candidate = next((each for each in DELIMITERS if each in line), None)
-        header = _as_header(_split(line, candidate), aliases)
+        fields = _split(line, candidate)
+        if any(map(names_audio, fields)):
+            break
+        header = _as_header(fields, aliases)
         if header:
             delimiter = candidate
             head = head[at + 1 :]
