@@ -11,6 +11,7 @@ from tests.helpers import read, write_corpus
 
 
 def slow_dtw(x, y):
+    x, y = x.astype(float), y.astype(float)
     x, y = (frames / np.linalg.norm(frames, axis=1, keepdims=True) for frames in (x, y))
     cost, paths = np.arccos((x @ y.T).clip(-1, 1)) / np.pi, {(-1, -1): (0, 0)}
     for i, j in np.ndindex(cost.shape):
@@ -21,13 +22,13 @@ def slow_dtw(x, y):
 
 
 @pytest.mark.parametrize("most_repeats", [1, 3])
-def test_dtw_of_stored_items_matches_the_textbook(most_repeats, tmp_path):
+@pytest.mark.parametrize("offset", [0, 100, 10_000])
+def test_dtw_of_stored_items_matches_the_textbook(most_repeats, offset, tmp_path):
+    """Items overlap, so some frames are equal. A large offset makes all frames nearly equal."""
     random = np.random.default_rng(0)
-    frames = random.standard_normal((200, 5), np.float32).repeat(
-        random.integers(most_repeats, size=200) + 1, 0
-    )
-    # Items overlap, but only on one side of the comparison: float32 is coarse for angles near 0.
-    first = np.concatenate([random.integers(40, size=5), random.integers(60, 180, size=11)])
+    frames = offset + random.standard_normal((200, 5), np.float32)
+    frames = frames.repeat(random.integers(most_repeats, size=200) + 1, 0)
+    first = random.integers(100, size=16)
     end = first + random.integers(1, 14, 16)
     with (tmp_path / "frames").open("w+b") as file:
         store = FrameStore(file, first, end, 5)
@@ -37,8 +38,23 @@ def test_dtw_of_stored_items_matches_the_textbook(most_repeats, tmp_path):
     assert any(len(item.distinct) < len(item.is_new) for item in stored) == (most_repeats > 1)
     unit = frames / np.linalg.norm(frames, axis=1, keepdims=True)
     items = [unit[a:b] for a, b in zip(first, end, strict=True)]
-    expected = [[slow_dtw(a, b) for b in items[5:]] for a in items[:5]]
-    np.testing.assert_allclose(dtw_distances(stored[:5], stored[5:]), expected, atol=1e-5)
+    expected = [[slow_dtw(a, b) for b in items] for a in items]
+    np.testing.assert_allclose(dtw_distances(stored, stored), expected, atol=1e-5)
+
+
+def test_abx_tells_apart_phones_whose_frames_are_nearly_equal():
+    class NearlyConstant(FeatureSource):
+        def features(self, audio):
+            random = np.random.default_rng(0)
+            phones = random.standard_normal((2, 16))[np.arange(100) % 2]
+            return 10_000 + phones + 0.1 * random.standard_normal((100, 16))
+
+    write_corpus()
+    lines = [f"s0u0 {n / 100} {n / 100 + 0.009} {'pq'[n % 2]} x y s0" for n in range(16)]
+    Path("a.item").write_text("\n".join(lines))
+    assert Abx(load_corpus("corpus"), None, AbxSettings(items="a.item")).errors(NearlyConstant()) == {
+        "within": 0
+    }
 
 
 def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):

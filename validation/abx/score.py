@@ -4,13 +4,11 @@ A and X share their central phone and B has another, all in one context. The err
 X is nearer to B. A and B have one speaker; X has the same (within) or another (across).
 """
 
-import random
 import shutil
 import tempfile
-from collections import defaultdict
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO
 
 import numpy as np
 from threadpoolctl import threadpool_limits
@@ -23,47 +21,17 @@ from cpc_speech.data.parallel import cores, read_ahead
 from cpc_speech.data.phones import Alignments
 from cpc_speech.data.table import number_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.validation.abx.items import Item, make_items, read_items
-from cpc_speech.validation.abx.store import FrameStore, covered
+from cpc_speech.validation.abx.blocks import Block, Group, count_triples, items_used, make_blocks
+from cpc_speech.validation.abx.items import make_items, read_items
+from cpc_speech.validation.abx.store import Frames, FrameStore, covered
 from cpc_speech.validation.baseline_cache import cached_baseline_scores
 from cpc_speech.validation.sources.base import FeatureSource
 
 CONDITIONS = ("within", "across")
-CELLS_AT_ONCE = 8_000_000  # of the tables of frames against frames
+FRAME_PAIRS_AT_ONCE = 8_000_000
 BLOCKS_PER_TASK = 64
-
-
-class Block(NamedTuple):
-    """One speaker in one context. Each entry is the items, by number, of one phone and speaker."""
-
-    own: list[list[int]]  # A and B
-    x: list[tuple[int, list[int]]]  # each with the entry of `own` that has its phone
-
-
-def make_blocks(items: list[Item], settings: AbxSettings, seed: int) -> list[Block]:
-    draws = random.Random(seed)
-
-    def at_most(limit: int | None, things: list) -> list:
-        return draws.sample(things, limit) if limit and len(things) > limit else things
-
-    by_context: dict = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for number, item in enumerate(items):
-        by_context[item.context][item.speaker][item.phone].append(number)
-    blocks = []
-    for by_speaker in by_context.values():
-        sayings = defaultdict(list)
-        for by_phone in by_speaker.values():
-            for phone, group in by_phone.items():
-                by_phone[phone] = at_most(settings.max_group, group)
-                sayings[phone].append(by_phone[phone])
-        for by_phone in (each for each in by_speaker.values() if len(each) > 1):
-            x = []
-            for at, (phone, own) in enumerate(by_phone.items()):
-                drawn = at_most(settings.max_x_speakers and settings.max_x_speakers + 1, sayings[phone])
-                others = at_most(settings.max_x_speakers, [group for group in drawn if group is not own])
-                x += [(at, group) for group in [own] * (len(own) > 1) + others]
-            blocks += [Block(list(by_phone.values()), x)] if x else []
-    return blocks
+# A cell is all the triples of one group each for A, B and X.
+CELL_COLUMNS = ("condition", "phone of A", "phone of B", "speaker of A and B", "error")
 
 
 class Abx:
@@ -77,7 +45,9 @@ class Abx:
         seed: int = 0,
         cache: Path | None = None,
     ) -> None:
-        self.corpus, settings, self.cache = corpus, settings or AbxSettings(), cache or DataSettings().cache
+        self.corpus = corpus
+        self.cache = cache or DataSettings().cache
+        settings = settings or AbxSettings()
         if settings.items:
             items = read_items(Path(settings.items), corpus.table)
         elif phones:
@@ -90,20 +60,11 @@ class Abx:
                 f"the {len(items)} items give no ABX triple: no speaker has two phones in one context"
             )
         self.row, self.first, self.end = np.array([item[:3] for item in items]).T
-        self.phone, self.speaker = (
-            number_texts(i.phone for i in items),
-            number_texts(i.speaker for i in items),
-        )
-        self.used = np.unique(
-            [n for b in self.blocks for group in [*b.own, *(x for _, x in b.x)] for n in group]
-        )
-        self.counts = {"items": len(self.used), "speakers": len(np.unique(self.speaker[self.used]))}
-        for own, xs in self.blocks:
-            size = sum(map(len, own))
-            for at, x in xs:
-                name = f"{CONDITIONS[x is not own[at]]}_triples"
-                triples = len(x) * (len(own[at]) - (x is own[at])) * (size - len(own[at]))
-                self.counts[name] = self.counts.get(name, 0) + triples
+        self.phone = number_texts(item.phone for item in items)
+        self.speaker = number_texts(item.speaker for item in items)
+        self.used = np.array(sorted(items_used(self.blocks)))
+        speakers = np.unique(self.speaker[self.used])
+        self.counts = {"items": len(self.used), "speakers": len(speakers), **count_triples(self.blocks)}
 
     def errors(self, source: FeatureSource) -> dict[str, float]:
         """Each condition's error, averaged over contexts, then speakers, then pairs of phones."""
@@ -122,57 +83,86 @@ class Abx:
         self.cache.mkdir(parents=True, exist_ok=True)
         tasks = [self.blocks[at : at + BLOCKS_PER_TASK] for at in range(0, len(self.blocks), BLOCKS_PER_TASK)]
         with tempfile.TemporaryFile(dir=self.cache) as scratch:
-            compare = partial(self._compare, self._store(source, scratch))
+            store = self._store(source, scratch)
             with threadpool_limits(1, "blas"):
-                results = read_ahead(compare, tasks, cores())
-                cells = np.concatenate(list(tqdm(results, "ABX", len(tasks), False, delay=1, disable=None)))
-        for columns in (4, 3, 1):  # a row is condition, A's phone, B's phone, speaker, error
-            keys = np.ravel_multi_index(
-                tuple(cells[:, :columns].T.astype(int)), [int(cells.max(initial=0)) + 1] * columns
-            )
-            _, first, group = np.unique(keys, return_index=True, return_inverse=True)
-            cells = np.column_stack(
-                [cells[first, :-1], np.bincount(group, cells[:, -1]) / np.bincount(group)]
-            )
+                results = read_ahead(partial(self._score_blocks, store), tasks, cores())
+                shown = tqdm(results, desc="ABX", total=len(tasks), leave=False, delay=1, disable=None)
+                cells = np.concatenate(list(shown))
         if not len(cells):
             raise InputError("no ABX triple is left once the bad files are skipped")
-        return {CONDITIONS[int(row[0])]: float(row[-1]) for row in cells}
+        by_speaker = _mean_errors(cells, key_columns=4)
+        by_phones = _mean_errors(by_speaker, key_columns=3)
+        by_condition = _mean_errors(by_phones, key_columns=1)
+        return {CONDITIONS[int(condition)]: float(error) for condition, error in by_condition}
 
     def _store(self, source: FeatureSource, scratch: IO[bytes]) -> FrameStore:
-        order = self.used[np.argsort(self.row[self.used], kind="stable")]
-        rows, firsts = np.unique(self.row[order], return_index=True)
-        by_row, store = np.split(order, firsts[1:]), FrameStore(scratch, self.first, self.end, source.dim)
-        needed = 4 * source.dim * sum(len(covered(self.first[items], self.end[items])) for items in by_row)
+        """Compute the frames of the items, into the file `scratch`."""
+        in_row_order = self.used[np.argsort(self.row[self.used], kind="stable")]
+        rows, starts = np.unique(self.row[in_row_order], return_index=True)
+        items_by_row = np.split(in_row_order, starts[1:])
+
+        frames = sum(len(covered(self.first[items], self.end[items])) for items in items_by_row)
+        needed = frames * source.dim * np.dtype(np.float32).itemsize
         if needed > shutil.disk_usage(self.cache).free:
             raise InputError(
                 f"abx needs {needed / 1e9:.1f} GB in {self.cache}, more than is free. Set data.cache_dir"
             )
-        table, bad_files = self.corpus.table[rows], self.corpus.bad_files
-        for _ in source.map(lambda at, blocks: store.write(by_row[at], blocks), table, bad_files):
+
+        store = FrameStore(scratch, self.first, self.end, source.dim)
+        table = self.corpus.table[rows]
+        for _ in source.map(
+            lambda at, blocks: store.write(items_by_row[at], blocks), table, self.corpus.bad_files
+        ):
             pass
         return store
 
-    def _compare(self, store: FrameStore, blocks: list[Block]) -> np.ndarray:
-        from cpc_speech.validation.abx.dtw import cell_errors, dtw_distances  # Numba is slow to import
-
-        def members(groups: list[list[int]]) -> np.ndarray:
-            """The readable items, and the group of each."""
-            pairs = np.array([(n, at) for at, group in enumerate(groups) for n in group])
-            return pairs[store.has(pairs[:, 0])].T.copy()
+    def _score_blocks(self, store: FrameStore, blocks: list[Block]) -> np.ndarray:
+        """A row of CELL_COLUMNS for each cell."""
+        from cpc_speech.validation.abx.dtw import count_errors  # Numba is slow to import
 
         read = cache(store.read)  # neighbouring blocks share a context, and so their items
-        cells = [np.empty((0, 5))]
-        for own, xs in blocks:
-            (y, y_group), (x, x_group) = members(own), members([group for _, group in xs])
-            if not len(x) or not len(y):
+        cells = [np.empty((0, len(CELL_COLUMNS)))]
+        for block in blocks:
+            own_items, own_group = _readable(store, block.own)
+            x_items, x_group = _readable(store, [group for _, group in block.x])
+            if not len(x_items) or not len(own_items):
                 continue
-            rows, columns = ([*map(read, items.tolist())] for items in (x, y))
-            size = 1 + CELLS_AT_ONCE // (
-                max(len(r.distinct) for r in rows) * sum(len(c.distinct) for c in columns)
-            )
-            distances = np.concatenate(
-                [dtw_distances(rows[at : at + size], columns) for at in range(0, len(x), size)]
-            )
-            a_group = np.array([at for at, _ in xs])
-            cells.append(cell_errors(distances, x, x_group, a_group, y, y_group, self.phone, self.speaker))
+            distances = _distances([read(n) for n in x_items.tolist()], [read(n) for n in own_items.tolist()])
+            a_group_of = np.array([index for index, _ in block.x])
+            wrong, triples = count_errors(distances, x_items, x_group, a_group_of, own_items, own_group)
+
+            # Any item tells its group's phone and speaker.
+            x_groups, b_groups = triples.nonzero()
+            x = np.array([group[0] for _, group in block.x])[x_groups]
+            b = np.array([group[0] for group in block.own])[b_groups]
+            is_across = self.speaker[x] != self.speaker[b]
+            errors = wrong[x_groups, b_groups] / triples[x_groups, b_groups]
+            cells.append(np.column_stack([is_across, self.phone[x], self.phone[b], self.speaker[b], errors]))
         return np.concatenate(cells)
+
+
+def _readable(store: FrameStore, groups: list[Group]) -> tuple[np.ndarray, np.ndarray]:
+    """The items whose audio could be read, and the index of each one's group."""
+    items = np.array([item for group in groups for item in group])
+    indices = np.array([index for index, group in enumerate(groups) for _ in group])
+    is_readable = store.has(items)
+    return items[is_readable], indices[is_readable]
+
+
+def _distances(rows: list[Frames], columns: list[Frames]) -> np.ndarray:
+    """A few rows at a time, so that memory is bounded."""
+    from cpc_speech.validation.abx.dtw import dtw_distances
+
+    longest_row = max(len(item.distinct) for item in rows)
+    column_frames = sum(len(item.distinct) for item in columns)
+    size = 1 + FRAME_PAIRS_AT_ONCE // (longest_row * column_frames)
+    return np.concatenate([dtw_distances(rows[at : at + size], columns) for at in range(0, len(rows), size)])
+
+
+def _mean_errors(cells: np.ndarray, key_columns: int) -> np.ndarray:
+    """Each distinct value of the first columns, followed by the mean of the last column over its rows."""
+    keys = cells[:, :key_columns].astype(int)
+    flat_keys = np.ravel_multi_index(tuple(keys.T), keys.max(0) + 1)  # far quicker to sort than rows
+    _, first, group = np.unique(flat_keys, return_index=True, return_inverse=True)
+    means = np.bincount(group, cells[:, -1]) / np.bincount(group)
+    return np.column_stack([keys[first], means])
