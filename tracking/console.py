@@ -45,8 +45,10 @@ class Console(logging.Handler):
 @contextmanager
 def open_console(quiet: bool) -> Iterator[Console]:
     with ExitStack() as restore:
-        if not (console := next((h for h in log.handlers if isinstance(h, Console)), None)):
-            log.addHandler(console := Console())
+        console = next((handler for handler in log.handlers if isinstance(handler, Console)), None)
+        if console is None:
+            console = Console()
+            log.addHandler(console)
             restore.callback(log.removeHandler, console)
             restore.callback(log.setLevel, log.level)
             restore.callback(setattr, log, "propagate", log.propagate)
@@ -64,10 +66,10 @@ def errors_as_one_line(rank: int) -> Iterator[None]:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         sys.exit(1)
     except (InputError, OSError) as error:
-        message = (
-            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        )
-        log.error("%s%s", f"rank {rank}: " if rank else "", message)
+        message = str(error)
+        if isinstance(error, OSError) and error.filename:
+            message = f"{error.filename}: {error.strerror}"
+        log.error("%s", f"rank {rank}: {message}" if rank else message)
         sys.exit(1)
 
 
@@ -83,13 +85,16 @@ class ProgressDisplay:
 
     def __init__(self) -> None:
         self.bar: tqdm | None = None
-        self.first = self.printed = (0, -math.inf)  # a step, and when it ended
+        self.first_step = 0
+        self.first_time = -math.inf
+        self.printed_time = -math.inf
 
     def advance(self, step: int, steps_left: float) -> None:
         if self.bar is None:
             layout = "{percentage:3.0f}%|{bar}| step {n}{postfix}, {remaining} left"
             self.bar = tqdm(initial=step, bar_format=layout, disable=None, leave=False, smoothing=0.05)
-            self.first = step, time.monotonic()
+            self.first_step = step
+            self.first_time = time.monotonic()
         self.bar.total = step + math.ceil(steps_left)
         self.bar.update(step - self.bar.n)
 
@@ -98,10 +103,10 @@ class ProgressDisplay:
         assert self.bar is not None
         self.bar.set_postfix_str(status, refresh=False)
         now = time.monotonic()
-        if now - self.printed[1] >= SECONDS_BETWEEN_LINES or not steps_left:
-            self.printed = step, now
-            if steps_left and step > self.first[0]:
-                pace = (now - self.first[1]) / (step - self.first[0])
+        if now - self.printed_time >= SECONDS_BETWEEN_LINES or not steps_left:
+            self.printed_time = now
+            if steps_left and step > self.first_step:
+                pace = (now - self.first_time) / (step - self.first_step)
                 status += f", {tqdm.format_interval(pace * steps_left)} left"
             log.info("Step %d: %s", step, status, extra={"file_only": not self.bar.disable})
 

@@ -2,16 +2,22 @@
 
 import math
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_POINTS = 1000
 COLUMNS = ("steps", "values", "timestamps")
 
 
+class Point(NamedTuple):
+    step: int
+    value: float
+    time: str
+
+
 class Curves:
     def __init__(self, stored: dict[str, Any] | None = None) -> None:
-        self.series: dict[str, list[tuple[int, float, str]]] = {
-            name: list(zip(*(series[column] for column in COLUMNS), strict=True))
+        self.series: dict[str, list[Point]] = {
+            name: [Point(*row) for row in zip(*(series[column] for column in COLUMNS), strict=True)]
             for name, series in (stored or {}).items()
         }
 
@@ -21,19 +27,25 @@ class Curves:
         for name, value in values.items():
             if math.isfinite(value):
                 points = self.series.setdefault(name, [])
-                points.append((step, float(value), now))
+                points.append(Point(step, float(value), now))
                 if len(points) > MAX_POINTS:
                     points[:] = _thin(points)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            name: dict(zip(COLUMNS, map(list, zip(*points, strict=True)), strict=True))
-            for name, points in self.series.items()
-        }
+        stored = {}
+        for name, points in self.series.items():
+            steps, values, times = zip(*points, strict=True)
+            stored[name] = {"steps": list(steps), "values": list(values), "timestamps": list(times)}
+        return stored
 
 
-def _thin(points: list[tuple[int, float, str]]) -> list[tuple[int, float, str]]:
+def _thin(points: list[Point]) -> list[Point]:
     """Keep the newest point, and the first of each stretch of steps. Stretches double as the run grows."""
-    stretch = 1 << (2 * points[-1][0] // MAX_POINTS).bit_length()
-    firsts = {point[0] // stretch: point for point in reversed(points[:-1])}
-    return [*reversed(firsts.values()), points[-1]]
+    *older, newest = points
+    stretch = 1
+    while newest.step // stretch >= MAX_POINTS // 2:
+        stretch *= 2
+    firsts: dict[int, Point] = {}
+    for point in older:
+        firsts.setdefault(point.step // stretch, point)
+    return [*firsts.values(), newest]

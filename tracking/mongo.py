@@ -27,8 +27,9 @@ MAX_OUTPUT_BYTES = 1_000_000
 
 def connect(url: str) -> Database[dict[str, Any]]:
     """A URL, or `[host:port:]database` as Sacred's `-m` takes it."""
-    host, _, name = url.rpartition(":")
-    url = url if "://" in url else f"mongodb://{host or '127.0.0.1'}/{name}"
+    if "://" not in url:
+        host, _, name = url.rpartition(":")
+        url = f"mongodb://{host or '127.0.0.1'}/{name}"
     client: MongoClient[dict[str, Any]] = MongoClient(
         url, serverSelectionTimeoutMS=3000, connectTimeoutMS=3000, socketTimeoutMS=20_000
     )
@@ -57,7 +58,8 @@ def _output(path: Path) -> str:
 
 def _claim_id(database: Database[dict[str, Any]], record: RunRecord, document: dict[str, Any]) -> int:
     """The run's id in the database: its folder's number if that is free, else the next one."""
-    runs, key = database.runs, document["meta"]["key"]
+    runs = database.runs
+    key = document["meta"]["key"]
     wanted = int(record.folder.name)
     while not (found := runs.find_one({"meta.key": key}, ["_id"])):
         runs.create_index("meta.key", unique=True, sparse=True)
@@ -71,8 +73,11 @@ def _claim_id(database: Database[dict[str, Any]], record: RunRecord, document: d
 
 def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, Any] | None = None) -> int:
     """Return the run's id in the database. `sent` remembers series that need not be sent again."""
-    record, sent = RunRecord(folder), {} if sent is None else sent
-    entry, run, info = record.run, record.read("run"), record.read("info")
+    sent = {} if sent is None else sent
+    record = RunRecord(folder)
+    entry = record.run  # the checked and typed part of `run`
+    run = record.read("run")
+    info = record.read("info")
     document = run | {
         "format": "MongoObserver-0.7.0",
         "config": record.config,
@@ -83,8 +88,9 @@ def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, A
         "meta": run["meta"] | {"key": f"{entry.host.hostname} {run['start_time']}", "folder": str(folder)},
         "start_time": entry.start_time,
         "heartbeat": entry.heartbeat or entry.start_time,
-        **({"stop_time": entry.stop_time} if entry.stop_time else {}),
     }
+    if entry.stop_time:
+        document["stop_time"] = entry.stop_time
     run_id = _claim_id(database, record, document)
 
     stored = {metric["name"] for metric in database.metrics.find({"run_id": run_id}, ["name"])}
@@ -102,7 +108,8 @@ def copy_run(database: Database[dict[str, Any]], folder: Path, sent: dict[Any, A
 
 def copy_runs(url: str, log_dir: Path) -> dict[str, int]:
     """Return each run's id in the database."""
-    if not (records := list_runs(log_dir)):
+    records = list_runs(log_dir)
+    if not records:
         raise InputError(f"there are no runs in {log_dir}")
     ids = {}
     try:
@@ -122,19 +129,23 @@ class MongoMirror:
     """Copies a live run from a thread of its own. Nothing that happens there reaches the run."""
 
     def __init__(self, url: str, folder: Path) -> None:
-        self.ending, self.has_warned, self.is_complete = threading.Event(), False, False
+        self.ending = threading.Event()
+        self.has_warned = False
+        self.is_complete = False
         self.thread = threading.Thread(target=self._work, args=(url, folder), daemon=True)
         self.thread.start()
 
     def _work(self, url: str, folder: Path) -> None:
-        database, last = None, False
+        database = None
+        is_last_copy = False
         sent: dict[Any, Any] = {}
-        while not last:
-            last = self.ending.is_set()
+        while not is_last_copy:
+            is_last_copy = self.ending.is_set()
             try:
-                database = connect(url) if database is None else database
+                if database is None:
+                    database = connect(url)
                 copy_run(database, folder, sent)
-                self.is_complete = last
+                self.is_complete = is_last_copy
             except Exception as error:
                 sent.clear()
                 self._warn(explain(error))

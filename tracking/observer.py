@@ -21,9 +21,8 @@ class RunFolder(FileStorageObserver):
     """Sacred's file observer, changed so that a kill at any moment leaves every file whole."""
 
     def __init__(self, log_dir: Path) -> None:
-        super().__init__(
-            log_dir, copy_sources=False, priority=-1000
-        )  # last, so that a database can choose the id
+        # The last of the observers, so that a database can choose the id.
+        super().__init__(log_dir, copy_sources=False, priority=-1000)
         self.curves = Curves()
         self.lock = threading.Lock()
         self.has_failed = False
@@ -37,17 +36,25 @@ class RunFolder(FileStorageObserver):
 
     def started_event(self, **event: Any) -> str:  # type: ignore[override]
         self.config = event["config"]
-        is_free = str(event["_id"]).isdecimal() and not Path(self.basedir, str(event["_id"])).exists()
-        return super().started_event(**event | {"_id": event["_id"] if is_free else None})
+        proposed = str(event["_id"])  # by -i or by another observer
+        if not proposed.isdecimal() or Path(self.basedir, proposed).exists():
+            event["_id"] = None
+        return super().started_event(**event)
 
     def _make_run_dir(self, _id: int | None) -> None:
         Path(self.basedir).mkdir(parents=True, exist_ok=True)
-        super()._make_run_dir(None) if _id is None else self._make_dir(_id)
+        if _id is None:
+            super()._make_run_dir(None)  # takes the next free number
+        else:
+            self._make_dir(_id)
 
     def save_json(self, obj: Any, filename: str) -> None:
-        plain = filename == "metrics.json"  # large, and already made of plain values
-        with self.lock:  # and the copy below, because the run and its heartbeat are two threads
-            text = json.dumps(obj) if plain else json.dumps(flatten(dict(obj)), sort_keys=True, indent=2)
+        with self.lock:  # the run and its heartbeat are two threads
+            if filename == "metrics.json":  # large, and already made of plain values
+                text = json.dumps(obj)
+            else:
+                snapshot = dict(obj)  # the other thread may add keys meanwhile
+                text = json.dumps(flatten(snapshot), sort_keys=True, indent=2)
             try:
                 write_atomically(Path(self.dir, filename), text.encode())
             except OSError as error:  # Sacred would drop the observer for good
@@ -68,8 +75,9 @@ class RunFolder(FileStorageObserver):
 
 class SacredTracker(Tracker):
     def __init__(self, run: Run, folder: Path) -> None:
-        self.run, self.folder = run, folder
-        self.figures: dict[Path, None] = {}
+        self.run = run
+        self.folder = folder
+        self.figures: list[Path] = []
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
@@ -90,7 +98,8 @@ class SacredTracker(Tracker):
         path = self.folder / f"{tag.lower().replace('/', '-')}.png"
         with atomic(path) as png:
             Image.fromarray(image).save(png, "png", compress_level=1)
-        self.figures[path] = None
+        if path not in self.figures:
+            self.figures.append(path)
 
     def artifact(self, path: Path) -> None:
         self.run.add_artifact(path)

@@ -147,7 +147,8 @@ def locate(reference: str, log_dir: str) -> Path:
     """The path that a run id, folder or file stands for."""
     if reference == PRETRAINED:
         return Path(reference)
-    by_id, as_path = Path(log_dir, reference), Path(reference).expanduser()
+    by_id = Path(log_dir, reference)
+    as_path = Path(reference).expanduser()
     if reference.isdigit() and by_id.exists():
         return by_id
     if not as_path.exists():
@@ -161,13 +162,20 @@ def locate(reference: str, log_dir: str) -> Path:
 
 def find_parent(resume: str | None, job: str | None, log_dir: str) -> RunRecord | None:
     """The run that this launch continues, if any. A requeued job prefers its own latest run."""
-    for record in reversed(list_runs(Path(log_dir)) if job else []):
-        with skipping(record):
-            if record.config.get("job") == job and record.run.command in ("train", "finetune"):
-                if record.run.status != "COMPLETED":
-                    return record
-                break
-    parent = RunRecord(locate(resume, log_dir)) if resume else None
-    if parent and not (parent.folder.is_dir() and "model" in parent.config):
+    latest = _latest_run_of(job, Path(log_dir)) if job else None
+    if latest and latest.run.status != "COMPLETED":
+        return latest
+    if not resume:
+        return None
+    parent = RunRecord(locate(resume, log_dir))
+    if not parent.folder.is_dir() or "model" not in parent.config:
         raise InputError(f"resume={resume} is not the folder of a training run")
     return parent
+
+
+def _latest_run_of(job: str, log_dir: Path) -> RunRecord | None:
+    for record in reversed(list_runs(log_dir)):
+        with skipping(record):
+            if record.config.get("job") == job and record.run.command in ("train", "finetune"):
+                return record
+    return None

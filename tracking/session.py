@@ -32,12 +32,14 @@ def record(
     """Prepare a run that has not started. Once it has, the result opens its folder and trackers."""
     if config.comet:
         require_comet()
-    run.observers.append(observer := RunFolder(Path(config.log_dir)))
+    observer = RunFolder(Path(config.log_dir))
+    run.observers.append(observer)
     run.capture_mode = run.capture_mode or "no"  # the console keeps cout.txt, free of progress bars
     run.meta_info |= {"process": process_identity(), "git": git_state()}
     if parent:  # relative to the new folder, so that a log_dir can be moved whole
-        relative = os.path.relpath(parent[0].resolve(), Path(config.log_dir, "new").resolve())
-        run.meta_info["parent"] = {"id": parent[0].name, "folder": relative, "step": parent[1]}
+        parent_folder, parent_step = parent
+        relative = os.path.relpath(parent_folder.resolve(), Path(config.log_dir, "new").resolve())
+        run.meta_info["parent"] = {"id": parent_folder.name, "folder": relative, "step": parent_step}
 
     @contextmanager
     def opened() -> Iterator[Opened]:
@@ -46,9 +48,12 @@ def record(
             return
         from cpc_speech.tracking.tensorboard import TensorBoard
 
-        folder, settings = Path(observer.dir), flatten(run.config)
-        run._id = run._id if str(run._id) == folder.name else folder.name  # what `checkpoint=` takes
-        console.copy = output = folder / "cout.txt"
+        folder = Path(observer.dir)
+        settings = flatten(run.config)
+        if str(run._id) != folder.name:  # the id must be what `checkpoint=` takes
+            run._id = folder.name
+        output = folder / "cout.txt"
+        console.copy = output
         if run.capture_mode == "no":
             run.captured_out_filter = lambda _: output.read_text("utf-8")
         log.info("Run %s in %s", run._id, folder)

@@ -36,7 +36,8 @@ def _quiet_writer_faults(args: threading.ExceptHookArgs) -> None:
 
 class TensorBoard(Tracker):
     def __init__(self, folder: Path, settings: dict[str, Any]) -> None:
-        self.excepthook, threading.excepthook = threading.excepthook, _quiet_writer_faults
+        self.excepthook = threading.excepthook
+        threading.excepthook = _quiet_writer_faults
         self.writer = SummaryWriter(folder, max_queue=10_000, flush_secs=10)
         lines = (f"    {key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
         self.writer.add_text("Config", "\n".join(lines))  # indented, so Markdown leaves it alone
@@ -46,15 +47,17 @@ class TensorBoard(Tracker):
             key: value if isinstance(value, int | float) else str(value) for key, value in settings.items()
         }
         assert self.writer.file_writer
-        for summary in hparams(plain, {tag_of(name): 0 for name in HEADLINES})[:2]:
-            self.writer.file_writer.add_summary(summary)
+        experiment, session_start, _ = hparams(plain, {tag_of(name): 0 for name in HEADLINES})
+        self.writer.file_writer.add_summary(experiment)
+        self.writer.file_writer.add_summary(session_start)
 
     def metrics(self, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
             self.writer.add_scalar(tag_of(name), value, step)
 
     def histogram(self, step: int, tag: str, values: np.ndarray) -> None:
-        if len(finite := values[np.isfinite(values)]):
+        finite = values[np.isfinite(values)]
+        if len(finite):
             self.writer.add_histogram(tag, finite, step, bins=64)  # type: ignore[arg-type]
 
     def figure(self, step: int, tag: str, image: np.ndarray) -> None:

@@ -32,7 +32,9 @@ class Trackers(Tracker):
 
     def __init__(self, trackers: list[Tracker]) -> None:
         self.trackers = trackers
-        vars(self).update({event: partial(self._send, event) for event in vars(Tracker) if event[0] != "_"})
+        for event in vars(Tracker):  # each of its methods goes to all of `trackers`
+            if not event.startswith("_"):
+                setattr(self, event, partial(self._send, event))
 
     def _send(self, event: str, *details: Any) -> None:
         for tracker in list(self.trackers):

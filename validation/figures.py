@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_LABELS = 60
+COLOURS = 10  # in Matplotlib's cycle
+MARKERS = "os^Dv*"
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,13 @@ def tsne_figure(embeddings: np.ndarray, speakers: np.ndarray, title: str) -> np.
     axes = figure.add_axes((0.02, 0.02, 0.96, 0.92), xticks=[], yticks=[], title=f"t-SNE by speaker, {title}")
     names = np.unique(speakers)
     for number, name in enumerate(names):
-        own, colour = points[speakers == name], f"C{number % 10}"
-        axes.plot(*own.T, "os^Dv*"[number // 10 % 6], color=colour, alpha=0.8)
+        own = points[speakers == name]
+        colour = f"C{number % COLOURS}"
+        marker = MARKERS[number // COLOURS % len(MARKERS)]
+        axes.plot(*own.T, marker, color=colour, alpha=0.8)
         if len(names) <= MAX_LABELS:
-            centre = own[np.abs(own - np.median(own, axis=0)).sum(1).argmin()]
+            from_median = np.abs(own - np.median(own, axis=0)).sum(1)
+            centre = own[from_median.argmin()]
             axes.annotate(name[:10], centre, (4, 4), textcoords="offset points", fontsize=7, color=colour)
     return _render(figure)
 
@@ -84,11 +89,13 @@ def clip_figure(clip: Clip) -> np.ndarray:
 def confusion_figure(truth: np.ndarray, predictions: np.ndarray, names: list[str], title: str) -> np.ndarray:
     """Labels index `names`. Only the most frequent are drawn."""
     present, counts = np.unique(truth, return_counts=True)
-    shown = sorted(present[np.argsort(-counts)[:MAX_LABELS]], key=lambda label: names[label])
-    shares = [np.bincount(predictions[truth == label], minlength=len(names)) for label in shown]
+    most_frequent = present[np.argsort(-counts)[:MAX_LABELS]]
+    shown = sorted(most_frequent, key=lambda label: names[label])
+    confusions = [np.bincount(predictions[truth == label], minlength=len(names)) for label in shown]
+    shares = [row[shown] / row.sum() for row in confusions]
     figure = _figure(8.5, 7.5)
     axes = figure.add_axes((0.12, 0.12, 0.86, 0.82), title=title, xlabel="predicted", ylabel="true")
-    figure.colorbar(axes.imshow([row[shown] / row.sum() for row in shares], vmin=0, vmax=1, cmap="Blues"))
+    figure.colorbar(axes.imshow(shares, vmin=0, vmax=1, cmap="Blues"))
     labels = [names[label][:10] for label in shown]
     axes.set_xticks(range(len(shown)), labels, rotation=90, fontsize=7)
     axes.set_yticks(range(len(shown)), labels, fontsize=7)

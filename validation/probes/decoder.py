@@ -8,25 +8,31 @@ from torchaudio.transforms import GriffinLim
 from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.settings import FRAME, MEL_WINDOW, MELS
 
-HIDDEN, BATCH, LEARNING_RATE = 512, 256, 2e-3
+HIDDEN = 512
+BATCH = 256
+LEARNING_RATE = 2e-3
 
 
 class Decoder:
     def __init__(self, features: np.ndarray, log_mel: np.ndarray, steps: int) -> None:
-        x, y = torch.from_numpy(features), torch.from_numpy(log_mel)
-        self.mean, self.deviation, self.centre = x.mean(0), x.std(0) + 1e-6, y.mean(0)
+        x = torch.from_numpy(features)
+        y = torch.from_numpy(log_mel)
+        self.mean = x.mean(0)
+        self.deviation = x.std(0) + 1e-6
+        self.mean_log_mel = y.mean(0)
         self.layers = nn.Sequential(nn.Linear(x.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, MELS))
         optimiser = torch.optim.Adam(self.layers.parameters(), LEARNING_RATE, fused=True)
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
         for _ in range(steps):
             rows = torch.randint(len(x), (BATCH,))
             optimiser.zero_grad()
-            (self._decode(x[rows]) - y[rows]).abs().mean().backward()
+            loss = nn.functional.l1_loss(self._decode(x[rows]), y[rows])
+            loss.backward()
             optimiser.step()
             schedule.step()
 
     def _decode(self, features: Tensor) -> Tensor:
-        return self.centre + self.layers((features - self.mean) / self.deviation)
+        return self.mean_log_mel + self.layers((features - self.mean) / self.deviation)
 
     @torch.no_grad()
     def __call__(self, features: np.ndarray) -> np.ndarray:

@@ -18,7 +18,9 @@ from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 from cpc_speech.validation.baseline_cache import cached_baseline_scores
 from cpc_speech.validation.figures import confusion_figure, panels_figure, tsne_figure
 from cpc_speech.validation.probes.decoder import Decoder, reconstruction_errors, to_audio
-from cpc_speech.validation.probes.tasks import ONE_IN, Features, compute_features, plan_tasks
+from cpc_speech.validation.probes.features import Features, compute_features, utterance_of_frames
+from cpc_speech.validation.probes.splits import ONE_IN
+from cpc_speech.validation.probes.tasks import plan_tasks
 from cpc_speech.validation.probes.verification import make_trials, read_trials
 from cpc_speech.validation.sources.base import FeatureSource, sampled_frames
 from cpc_speech.validation.sources.baselines import LogMelFeatures
@@ -26,8 +28,10 @@ from cpc_speech.validation.sources.network import NetworkSource
 
 log = logging.getLogger("cpc")
 
-TSNE_SPEAKERS, TSNE_UTTERANCES = 40, 1000
-CLIPS, CLIP_SAMPLES = 2, 4 * SAMPLE_RATE
+TSNE_SPEAKERS = 40
+TSNE_UTTERANCES = 1000
+CLIPS = 2  # that the decoder rebuilds
+CLIP_SAMPLES = 4 * SAMPLE_RATE
 EER = "verification_eer"
 
 
@@ -51,7 +55,10 @@ class Probes:
         cache: Path | None = None,
     ) -> None:
         self.cache = cache or DataSettings().cache
-        self.corpus, self.settings, table = corpus, (settings := settings or ProbeSettings()), corpus.table
+        settings = settings or ProbeSettings()
+        self.corpus = corpus
+        self.settings = settings
+        table = corpus.table
         self.wanted = sampled_frames(table, settings.max_frames)
         self.tasks = plan_tasks(table, self.wanted, phones, settings, label)
         self.trials = read_trials(Path(settings.trials), table) if settings.trials else make_trials(table)
@@ -71,24 +78,23 @@ class Probes:
             report.probes[name][title] = scores
         task = self.corpus.table.fingerprint(), self.wanted, self.tasks, self.trials
         for other, source in (beside or {}).items():
-            for name, scores in cached_baseline_scores(
-                self.cache, source, task, partial(self._scores, source)
-            ).items():
+            by_probe = cached_baseline_scores(self.cache, source, task, partial(self._scores, source))
+            for name, scores in by_probe.items():
                 report.probes[name][other] = scores
         return report
 
     def _counts(self, model: FeatureSource) -> dict[str, Any]:
-        table, rows = self.corpus.table, {}
+        """For each probe, its chance level and how much audio stands behind it."""
+        table = self.corpus.table
+        rows = {}  # that each probe tests on
         counts: dict[str, Any] = {}
         for name, task in self.tasks.items():
             rows[name] = np.unique(task.utterance[task.test])
             counts[name] = {"chance": task.chance, "classes": len(np.unique(task.labels[task.fit]))}
             counts[name] |= {"fit_examples": int(task.fit.sum()), "test_examples": int(task.test.sum())}
         if self.trials:
-            rows[EER], counts[EER] = (
-                np.unique(self.trials.pairs),
-                {"chance": 0.5, "test_examples": len(self.trials.same)},
-            )
+            rows[EER] = np.unique(self.trials.pairs)
+            counts[EER] = {"chance": 0.5, "test_examples": len(self.trials.same)}
         seen = table.is_among(model.seen)
         for name, tested in rows.items():
             counts[name] |= {"test_utterances": len(tested), "test_speakers": len(table[tested].speakers)}
@@ -97,7 +103,8 @@ class Probes:
 
     def _scores(self, source: FeatureSource, report: Report | None = None) -> dict[str, Any]:
         log.info("Probing %s", source.title)
-        features, scores = self._features(source), {}
+        features = self._features(source)
+        scores = {}
         for name, task in self.tasks.items():
             score, truth, predictions = task.score(features)
             scores[name] = score._asdict()
@@ -115,34 +122,38 @@ class Probes:
         return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files)
 
     def _draw_speakers(self, features: Features) -> np.ndarray:
-        speakers, shown = self.corpus.table.speaker, {"", *self.corpus.table.speakers[:TSNE_SPEAKERS]}
+        speakers = self.corpus.table.speaker
+        shown = {"", *self.corpus.table.speakers[:TSNE_SPEAKERS]}
         rows = np.flatnonzero(np.isfinite(features.pooled).all(1) & [name in shown for name in speakers])
         rows = np.random.default_rng(0).permutation(rows)[:TSNE_UTTERANCES]
         return tsne_figure(features.pooled[rows], speakers[rows], "mean features of each utterance")
 
     def _decode(self, model: FeatureSource, features: Features, report: Report) -> None:
-        table, mel = self.corpus.table, NetworkSource(LogMelFeatures())
+        """Fit a decoder from features to log-mels, and add its errors and a few clips to `report`."""
+        mel = NetworkSource(LogMelFeatures())
         targets = self._features(mel).frames
-        utterance = np.arange(len(table)).repeat([len(frames) for frames in self.wanted])
-        readable, held = np.isfinite(features.frames).all(1), utterance % ONE_IN == 1
-        fit, test = readable & ~held, readable & held
+        utterance = utterance_of_frames(self.wanted)
+        readable = np.isfinite(features.frames).all(1)
+        held_out = utterance % ONE_IN == 1
+        fit = readable & ~held_out
+        test = readable & held_out
         if not test.any() or not fit.any():
             raise InputError("probe.decoder_steps needs at least two utterances")
         decoder = Decoder(features.frames[fit], targets[fit], self.settings.decoder_steps)
+
         for number, row in enumerate(np.unique(utterance[test])[:CLIPS]):
-            audio = table.read(row, 0, CLIP_SAMPLES)
-            rebuilt = decoder(
-                np.concatenate(
-                    dict(model.map(lambda _, blocks: [*blocks], table[[row]], self.corpus.bad_files))[0]
-                )[: len(audio) // FRAME]
-            )
+            audio = self.corpus.table.read(row, 0, CLIP_SAMPLES)
+            rebuilt = decoder(self._all_frames(model, row)[: len(audio) // FRAME])
             panels = {"original": mel.features(audio).T, "rebuilt from the features": rebuilt.T}
             report.figures[f"Decoder/{number}"] = panels_figure(panels, len(audio) / SAMPLE_RATE)
-            report.audio |= {
-                f"Decoder/{number}_original": audio,
-                f"Decoder/{number}_rebuilt": to_audio(rebuilt),
-            }
+            report.audio[f"Decoder/{number}_original"] = audio
+            report.audio[f"Decoder/{number}_rebuilt"] = to_audio(rebuilt)
         report.decoder = reconstruction_errors(decoder(features.frames[test]), targets[test])
         log.info(
             "Decoder on held-out utterances: L1 %.3f, spectral convergence %.3f", *report.decoder.values()
         )
+
+    def _all_frames(self, source: FeatureSource, row: int) -> np.ndarray:
+        only_row = self.corpus.table[[row]]
+        [(_, blocks)] = source.map(lambda _, blocks: list(blocks), only_row, self.corpus.bad_files)
+        return np.concatenate(blocks)

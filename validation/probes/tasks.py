@@ -1,65 +1,27 @@
 """Linear probes: which audio each fits and tests on, and its accuracy with an interval."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from cpc_speech.configs.schema import ProbeSettings
-from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.phones import UNLABELLED, Alignments
-from cpc_speech.data.sources.manifests import read_ids
-from cpc_speech.data.table import Table, number_texts, rank_within
+from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME
+from cpc_speech.validation.probes.bootstrap import Score, with_interval
+from cpc_speech.validation.probes.features import Features, utterance_of_frames
 from cpc_speech.validation.probes.linear import classify
-from cpc_speech.validation.sources.base import FeatureSource, pick_frames
+from cpc_speech.validation.probes.splits import (
+    Split,
+    listed_split,
+    split_by_recording,
+    split_by_speaker,
+    split_by_utterance,
+)
 
 log = logging.getLogger("cpc")
-
-ONE_IN = 5
-RESAMPLES = 300
-
-
-@dataclass(frozen=True)
-class Features:
-    """Sampled frames and each utterance's mean. Rows of utterances that could not be read are NaN."""
-
-    frames: np.ndarray
-    pooled: np.ndarray
-
-
-def compute_features(
-    source: FeatureSource, table: Table, wanted: list[np.ndarray], bad_files: BadFiles
-) -> Features:
-    ends = np.cumsum([len(frames) for frames in wanted])
-    frames = np.full((ends[-1], source.dim), np.nan, np.float32)
-    pooled = np.full((len(table), frames.shape[1]), np.nan, np.float32)
-    for row, (picked, mean) in source.map(
-        lambda row, blocks: pick_frames(blocks, wanted[row]), table, bad_files
-    ):
-        frames[ends[row] - len(picked) : ends[row]], pooled[row] = picked, mean
-    return Features(frames, pooled)
-
-
-class Score(NamedTuple):
-    value: float
-    low: float  # of the 95% interval
-    high: float
-
-
-def with_interval(statistic: Callable[[np.ndarray], float], utterances: int) -> Score:
-    """Bootstrap over utterances, since frames of one are not independent. `statistic` takes their weights."""
-    random = np.random.default_rng(0)
-    draws = (
-        np.bincount(random.integers(utterances, size=utterances), minlength=utterances)
-        for _ in range(RESAMPLES)
-    )
-    low, high = np.nanpercentile([statistic(weights) for weights in draws], [2.5, 97.5])
-    return Score(statistic(np.ones(utterances)), float(low), float(high))
 
 
 @dataclass(frozen=True)
@@ -82,51 +44,21 @@ class Task:
         """The accuracy, with the true and the predicted labels."""
         x = features.pooled if self.pooled else features.frames
         readable = np.isfinite(x).all(1)
-        fit, test = self.fit & readable, self.test & readable
+        fit = self.fit & readable
+        test = self.test & readable
         if not fit.any() or not test.any():
             raise InputError("a probe is left with no finite features to fit or to test on")
-        truth, predictions = self.labels[test], classify(x[fit], self.labels[fit], x[test])
-        utterance = np.unique(self.utterance[test], return_inverse=True)[1]
-        right, total = np.bincount(utterance, truth == predictions), np.bincount(utterance)
-        return (
-            with_interval(lambda w: float((w * right).sum() / (w * total).sum()), len(total)),
-            truth,
-            predictions,
-        )
+        truth = self.labels[test]
+        predictions = classify(x[fit], self.labels[fit], x[test])
 
+        _, utterance = np.unique(self.utterance[test], return_inverse=True)
+        right = np.bincount(utterance, truth == predictions)
+        total = np.bincount(utterance)
 
-def listed_split(table: Table, settings: ProbeSettings) -> tuple[np.ndarray, np.ndarray] | None:
-    """The utterances to fit and to test on, if the user gave lists."""
+        def accuracy(weights: np.ndarray) -> float:
+            return float((weights * right).sum() / (weights * total).sum())
 
-    def listed(path: str) -> np.ndarray:
-        names = set(read_ids(Path(path)))
-        found = np.array([name in names for name in table.id])
-        if not found.any():
-            raise InputError(
-                f"{path} lists none of the corpus's utterances, whose ids are like {table.id[0]}"
-            )
-        if found.sum() < len(names):
-            log.warning(
-                "%d of the %d ids in %s are not in the corpus.", len(names) - found.sum(), len(names), path
-            )
-        return found
-
-    if not settings.test_split:
-        return None
-    test = listed(settings.test_split)
-    fit = listed(settings.train_split) if settings.train_split else ~test
-    if (fit & test).any():
-        raise InputError(f"probe.train_split and probe.test_split both list {table.id[fit & test][0]}")
-    return fit, test
-
-
-def _last_recordings(table: Table, speaker: np.ndarray) -> np.ndarray:
-    last: dict[int, str] = {}
-    for number, recording in zip(speaker.tolist(), table.recording, strict=True):
-        last[number] = max(recording, last.get(number, ""))
-    return np.array(
-        [last[n] == recording for n, recording in zip(speaker.tolist(), table.recording, strict=True)]
-    )
+        return with_interval(accuracy, len(total)), truth, predictions
 
 
 def plan_tasks(
@@ -136,63 +68,61 @@ def plan_tasks(
     settings: ProbeSettings,
     label: str | None = None,
 ) -> dict[str, Task]:
-    rows = np.arange(len(table))
-    of_frame = rows.repeat([len(frames) for frames in wanted])
-    speaker, names = number_texts(table.speaker), list(dict.fromkeys(table.speaker))
-    given = listed_split(table, settings)
+    """Each probe that the corpus allows. `wanted` has the sampled frames of each utterance."""
+    of_frame = utterance_of_frames(wanted)
+    listed = listed_split(table, settings)
     tasks = {}
 
-    def add(
-        name: str, at: np.ndarray, labels: np.ndarray, names: list[str], fit: np.ndarray, test: np.ndarray
-    ) -> None:
+    def add(name: str, labels: np.ndarray, names: list[str], split: Split, pooled: bool) -> None:
+        utterance = np.arange(len(table)) if pooled else of_frame
         if settings.shuffle_labels:
             labels = np.random.default_rng(0).permutation(labels)
-        fit, test = fit[at] & (labels != UNLABELLED), test[at] & (labels != UNLABELLED)
+        fit = split.fit[utterance] & (labels != UNLABELLED)
+        test = split.test[utterance] & (labels != UNLABELLED)
         if len(np.unique(labels[fit])) > 1 and test.any():
-            tasks[name] = Task(at is rows, at, labels, names, fit, test)
+            tasks[name] = Task(pooled, utterance, labels, names, fit, test)
         else:
             log.info("No %s probe: it needs two labels to fit on, and held-out examples of them.", name)
 
-    labelled = table.speaker != ""
-    takes = table.takes()
-    first = np.sort(np.unique(takes, return_index=True)[1])
-    fifth = np.isin(takes, takes[first[rank_within(speaker[first]) % ONE_IN == 1]])
-    last = _last_recordings(table, speaker)
-    last &= np.isin(speaker, speaker[~last])
-    if alone := int((np.bincount(speaker[labelled]) == 1).sum()):
+    speaker = number_texts(table.speaker)
+    speaker_names = list(dict.fromkeys(table.speaker))
+    has_speaker = table.speaker != ""
+    if alone := int((np.bincount(speaker[has_speaker]) == 1).sum()):
         log.info("%d speakers have one utterance: the speaker probes do not test them.", alone)
-    for name, (fit, test) in {
-        "speaker": given or (~fifth, fifth),
-        "speaker_recording": (~last, last),
-    }.items():
-        fit, test = fit & labelled, test & labelled & np.isin(speaker, speaker[fit])
-        add(name, of_frame, speaker[of_frame], names, fit, test)
-        add(f"{name}_pooled", rows, speaker, names, fit, test)
+    speaker_splits = {
+        "speaker": listed or split_by_utterance(table),
+        "speaker_recording": split_by_recording(table),
+    }
+    for name, split in speaker_splits.items():
+        is_fitted = np.isin(speaker, speaker[split.fit])
+        usable = Split(split.fit & has_speaker, split.test & has_speaker & is_fitted)
+        add(name, speaker[of_frame], speaker_names, usable, pooled=False)
+        add(f"{name}_pooled", speaker, speaker_names, usable, pooled=True)
 
-    # Held-out speakers where there are several, else held-out utterances.
-    held = set(table.speakers[::ONE_IN])
-    unseen = np.array([name in held for name in table.speaker]) if len(table.speakers) > 1 else fifth
+    new_speakers = listed or split_by_speaker(table)
     if phones:
-        if missing := sum(name not in phones.segments for name in table.id):
-            log.info("%d utterances have no phone labels: the phone probe leaves them out.", missing)
-        counts = table.length // FRAME
-        labels = np.concatenate(
-            [phones.frames(*u)[at] for *u, at in zip(table.id, counts, wanted, strict=True)]
-        )
-        add("phone", of_frame, labels, phones.names, *(given or (~unseen, unseen)))
+        add("phone", _phone_labels(table, wanted, phones), phones.names, new_speakers, pooled=False)
     if label:
-        texts = table.labels(label)
-        classes = list(dict.fromkeys(texts))
-        labels = np.where(texts == "", UNLABELLED, number_texts(texts))
-        if unlabelled := int((texts == "").sum()):
-            log.info("%d utterances have no %s: that probe leaves them out.", unlabelled, label)
-        fit, test = given or (~unseen, unseen)
-        if (
-            not np.intersect1d(labels[fit], labels[test & (texts != "")]).size
-            or len(set(texts[fit]) - {""}) < 2
-        ):
-            raise InputError(
-                f"label={label} needs two values to fit on, and held-out speakers who share one of them"
-            )
-        add("label", rows, labels, classes, fit, test)
+        labels, classes = _column_labels(table, label, new_speakers)
+        add("label", labels, classes, new_speakers, pooled=True)
     return tasks
+
+
+def _phone_labels(table: Table, wanted: list[np.ndarray], phones: Alignments) -> np.ndarray:
+    if missing := sum(name not in phones.segments for name in table.id):
+        log.info("%d utterances have no phone labels: the phone probe leaves them out.", missing)
+    utterances = zip(table.id, table.length // FRAME, wanted, strict=True)
+    return np.concatenate([phones.frames(name, count)[sampled] for name, count, sampled in utterances])
+
+
+def _column_labels(table: Table, column: str, split: Split) -> tuple[np.ndarray, list[str]]:
+    """Each utterance's class, and the names of the classes."""
+    texts = table.labels(column)
+    if unlabelled := int((texts == "").sum()):
+        log.info("%d utterances have no %s: that probe leaves them out.", unlabelled, column)
+    fitted = set(texts[split.fit]) - {""}
+    if len(fitted) < 2 or fitted.isdisjoint(texts[split.test]):
+        raise InputError(
+            f"label={column} needs two values to fit on, and held-out speakers who share one of them"
+        )
+    return np.where(texts == "", UNLABELLED, number_texts(texts)), list(dict.fromkeys(texts))
