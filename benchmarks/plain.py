@@ -1,7 +1,9 @@
-"""CPC written the ordinary way: stock layers, eager, float32, negatives copied for each step.
+"""CPC written the ordinary way: stock layers, and negatives copied for each predicted step.
 
 It is the baseline for speed and the oracle for the loss and its gradients, so it shares no
-arithmetic with `model/`. Run alone, it prints the median seconds per step.
+arithmetic with `model/`. Run alone, it prints the median seconds per step:
+
+    python -m benchmarks.plain paper precision=bf16 --compiled
 """
 
 import argparse
@@ -16,35 +18,49 @@ from torchaudio.transforms import MelSpectrogram
 from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.model.settings import LossSettings, ModelSettings
 
+HEADS = 8
+WARM_UP_STEPS = 2
+
 
 class PlainTransformerLayer(nn.Module):
     def __init__(self, dim: int, loss: LossSettings) -> None:
         super().__init__()
-        stock = not loss.positions
-        self.qkv, self.output = nn.Linear(dim, 3 * dim, stock), nn.Linear(dim, dim, stock)
-        self.expand, self.contract = nn.Linear(dim, loss.feedforward), nn.Linear(loss.feedforward, dim)
-        self.norm1, self.norm2 = nn.LayerNorm(dim), nn.LayerNorm(dim)
-        self.positions = None if stock else nn.Parameter(torch.randn(dim // 8, loss.positions) / dim)
-        self.drop, self.drop_sum = nn.Dropout(loss.dropout), nn.Dropout(loss.dropout * stock)
+        # With relative positions it is CPC_audio's layer, which has no biases here and less dropout.
+        is_stock = not loss.positions
+        self.qkv = nn.Linear(dim, 3 * dim, bias=is_stock)
+        self.output = nn.Linear(dim, dim, bias=is_stock)
+        self.expand = nn.Linear(dim, loss.feedforward)
+        self.contract = nn.Linear(loss.feedforward, dim)
+        self.norm1 = nn.LayerNorm(dim)
+        self.norm2 = nn.LayerNorm(dim)
+        self.positions = None if is_stock else nn.Parameter(torch.randn(dim // HEADS, loss.positions) / dim)
+        self.dropout = nn.Dropout(loss.dropout)
+        self.residual_dropout = nn.Dropout(loss.dropout if is_stock else 0)
 
     def forward(self, x: Tensor) -> Tensor:
-        query, key, value = (y.unflatten(2, (8, -1)).transpose(1, 2) for y in self.qkv(x).chunk(3, 2))
+        x = self.norm1(x + self.residual_dropout(self.attend(x)))
+        hidden = self.dropout(self.expand(x).relu())
+        return self.norm2(x + self.residual_dropout(self.contract(hidden)))
+
+    def attend(self, x: Tensor) -> Tensor:
+        query, key, value = (y.unflatten(2, (HEADS, -1)).transpose(1, 2) for y in self.qkv(x).chunk(3, 2))
         times = torch.arange(x.shape[1], device=x.device)
-        ago, scores = times[:, None] - times, query @ key.mT
+        ago = times[:, None] - times
+        scores = query @ key.mT
         if self.positions is not None:
             column = (self.positions.shape[1] - 1 - ago.clamp(min=0)).clamp(min=0)
             scores = scores + (query @ self.positions).gather(3, column.expand_as(scores))
         weights = (scores / query.shape[3] ** 0.5).masked_fill(ago < 0, -torch.inf).softmax(3)
-        x = self.norm1(
-            x + self.drop_sum(self.output((self.drop(weights) @ value).transpose(1, 2).flatten(2)))
-        )
-        return self.norm2(x + self.drop_sum(self.contract(self.drop(self.expand(x).relu()))))
+        attended = self.dropout(weights) @ value
+        return self.output(attended.transpose(1, 2).flatten(2))
 
 
 class PlainBranch(nn.Module):
     def __init__(self, channels: int, model: ModelSettings, loss: LossSettings) -> None:
         super().__init__()
-        self.model, self.loss, width = model, loss, model.width
+        self.model = model
+        self.loss = loss
+        width = model.width
         self.convs = nn.ModuleList()
         if model.uses_cepstra:
             angles = (
@@ -73,37 +89,53 @@ class PlainBranch(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor | None) -> Tensor:
         """`chosen` gives each prediction's negatives, `[steps, batch, origins, negatives]`."""
+        # In three calls, since torch.compile skips a recurrent layer and the rest of its function.
+        z = self.encode(x)
+        return self.info_nce(z, self.summarise(z), chosen)
+
+    def encode(self, x: Tensor) -> Tensor:
         if self.model.uses_cepstra:
             x = self.dct @ x
         for index, conv in enumerate(self.convs):
-            x = conv(x)[..., :-1] if conv.kernel_size == (2,) else conv(x)  # stride 1 pads one side only
-            x = F.relu(self.norms[index](x.transpose(1, 2)).transpose(1, 2) if self.norms else x)
-        z = x.transpose(1, 2)
-        batch, steps, _ = z.shape
+            x = conv(x)
+            if conv.kernel_size == (2,):  # stride 1 pads one side only
+                x = x[..., :-1]
+            if self.norms:
+                x = self.norms[index](x.mT).mT
+            x = F.relu(x)
+        return x.mT
+
+    def summarise(self, z: Tensor) -> Tensor:
         if self.model.context == "average":
-            ago = torch.arange(steps, device=z.device)[:, None] - torch.arange(steps, device=z.device)
+            times = torch.arange(z.shape[1], device=z.device)
+            ago = times[:, None] - times
             recent = ((ago >= 0) & (ago < self.model.span)).to(z.dtype)
-            context = F.normalize(recent, p=1, dim=1) @ self.reduce(z)
-        else:
-            context = self.rnn(F.dropout(z, self.model.dropout, self.training))[0]
-        targets, origins = self.project(z), steps - self.loss.steps - self.loss.offset
-        context, flat = context[:, :origins], targets.reshape(batch * steps, -1)
+            return F.normalize(recent, p=1, dim=1) @ self.reduce(z)
+        return self.rnn(F.dropout(z, self.model.dropout, self.training))[0]
+
+    def info_nce(self, z: Tensor, context: Tensor, chosen: Tensor | None) -> Tensor:
+        batch, frames, _ = z.shape
+        origins = frames - self.loss.steps - self.loss.offset  # the frames that predictions are made from
+        context = context[:, :origins]
         if self.loss.predictor == "linear":
             context = F.dropout(context, self.loss.dropout, self.training)
+        targets = self.project(z)
+        pool = targets.flatten(0, 1)
         if chosen is None:
-            count = min(self.loss.negatives, steps - 1 if self.loss.negatives_from == "window" else len(flat))
-            negatives = flat[torch.randint(len(flat), (batch, origins, count), device=z.device)]
+            available = frames - 1 if self.loss.negatives_from == "window" else len(pool)
+            count = min(self.loss.negatives, available)
+            negatives = pool[torch.randint(len(pool), (batch, origins, count), device=z.device)]
 
-        total = 0
+        losses = []
         for step, head in enumerate(self.heads):
-            prediction = head(context)
-            positive = targets[:, 1 + self.loss.offset + step :][:, :origins]
-            options = torch.cat(
-                [positive.unsqueeze(2), negatives if chosen is None else flat[chosen[step]]], 2
-            )
-            scores = (options * prediction.unsqueeze(2)).sum(3) / self.loss.temperature
-            total += (scores.logsumexp(2) - scores[..., 0]).mean()
-        return total / len(self.heads)
+            if chosen is not None:
+                negatives = pool[chosen[step]]
+            ahead = 1 + self.loss.offset + step
+            positive = targets[:, ahead : ahead + origins, None]
+            candidates = torch.cat([positive, negatives], 2)
+            scores = (candidates * head(context)[:, :, None]).sum(3) / self.loss.temperature
+            losses.append(-scores.log_softmax(2)[..., 0].mean())
+        return torch.stack(losses).mean()
 
 
 class PlainCPC(nn.Module):
@@ -119,7 +151,7 @@ class PlainCPC(nn.Module):
         )
 
     def forward(self, audio: Tensor, chosen: dict[str, Tensor] | None = None) -> Tensor:
-        x = (self.mel(F.pad(audio, (120, 120))) + 1e-6).log() if self.on_mels else audio.unsqueeze(1)
+        x = (self.mel(F.pad(audio, (120, 120))) + 1e-6).log() if self.on_mels else audio[:, None]
         losses = [branch(x, chosen[name] if chosen else None) for name, branch in self.branches.items()]
         return sum(losses) / len(losses)
 
@@ -130,24 +162,24 @@ def main() -> None:
     parser.add_argument("--compiled", action="store_true")
     options = parser.parse_args()
     config = check(read_words(options.words))
-    half = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.precision)
+    half_precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.precision)
     device = "cuda" if config.device == "cuda" else "cpu"
     model = PlainCPC(config.model, config.loss).to(device)
     if options.compiled:
         model.compile()
     optimiser = torch.optim.Adam(model.parameters(), config.learning_rate)
     seconds = []
-    for _ in range(2 + (config.max_steps or 8)):
+    for _ in range(WARM_UP_STEPS + (config.max_steps or 8)):
         audio = torch.randn(config.batch_size, config.data.window, device=device)
         began = time.perf_counter()
         optimiser.zero_grad()
-        with torch.autocast(device, half, enabled=bool(half)):
+        with torch.autocast(device, half_precision, enabled=half_precision is not None):
             loss = model(audio)
         loss.backward()
         optimiser.step()
         float(loss.detach())  # waits for the device
         seconds.append(time.perf_counter() - began)
-    print(statistics.median(seconds[2:]))
+    print(statistics.median(seconds[WARM_UP_STEPS:]))
 
 
 if __name__ == "__main__":

@@ -9,15 +9,22 @@ import itertools
 import shlex
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from benchmarks.common import ROOT, cpc, measure, newest_run, step_times
 from cpc_speech.configs.resolve import check, read_words
 
 # The largest relative errors that `oracle.errors` may give. A GPU's fp32 convolutions use TF32.
 TOLERANCES = {"fp32": (1e-3, 5e-2, 0.01), "bf16": (1e-2, 0.25, 0.03), "fp16": (2e-3, 0.1, 0.01)}
+
+
+class Timing(NamedTuple):
+    seconds_per_step: float
+    peak_mb: float
 
 
 def check_against_oracle(recipes: list[str], device: str, precisions: list[str]) -> None:
@@ -32,7 +39,7 @@ def check_against_oracle(recipes: list[str], device: str, precisions: list[str])
             raise SystemExit("that is beyond the tolerance")
 
 
-def time_ours(words: list[str], steps: int, root: Path = ROOT) -> tuple[float, float]:
+def time_ours(words: list[str], steps: int, root: Path = ROOT) -> Timing:
     brief = [
         f"max_steps={steps}",
         f"log_every={steps // 4}",
@@ -42,16 +49,17 @@ def time_ours(words: list[str], steps: int, root: Path = ROOT) -> tuple[float, f
     with tempfile.TemporaryDirectory() as logs:
         peak = cpc("train", *words, f"log_dir={logs}", *brief, root=root).peak_mb
         times = step_times(newest_run(Path(logs)))
-    first, last = sorted(times)[1], max(times)  # the first interval holds the warm-up
-    return (times[last] - times[first]).total_seconds() / (last - first), peak
+    first = sorted(times)[1]  # the first interval holds the warm-up
+    last = max(times)
+    return Timing((times[last] - times[first]).total_seconds() / (last - first), peak)
 
 
-def time_baseline(command: list[str]) -> tuple[float, float]:
+def time_baseline(command: list[str]) -> Timing:
     finished = measure(*command)
-    return float(finished.output.split()[-1]), finished.peak_mb
+    return Timing(float(finished.output.split()[-1]), finished.peak_mb)
 
 
-def main() -> None:
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*", help="settings for our side, such as corpus=...")
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
@@ -76,36 +84,59 @@ def main() -> None:
     parser.add_argument("--no-check", action="store_true", help="skip the oracle")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
-    precisions = options.precisions or (["fp32", "bf16"] + ["fp16"] * on_gpu)
-    with_plain = [
-        name for name in options.recipes if not check(read_words(name.split())).model.student_layers
-    ]
+    options.precisions = options.precisions or (["fp32", "bf16", "fp16"] if on_gpu else ["fp32", "bf16"])
+    options.batch_sizes = options.batch_sizes or ([8, 64] if on_gpu else [8])
+    options.steps = options.steps or (800 if on_gpu else 20)
+    return options
+
+
+def has_plain_model(recipe: str) -> bool:
+    return not check(read_words(recipe.split())).model.student_layers
+
+
+def make_timers(
+    recipe: str, batch: int, precision: str, options: argparse.Namespace
+) -> dict[str, Callable[[], Timing]]:
+    words = [*recipe.split(), f"batch_size={batch}", f"device={options.device}", f"precision={precision}"]
+    timers = {"ours": partial(time_ours, words + options.words, options.steps)}
+    if has_plain_model(recipe) and not options.no_plain:
+        steps = 50 if options.device == "cuda" else 8
+        plain = [sys.executable, "-m", "benchmarks.plain", *words, f"max_steps={steps}"]
+        timers["plain, eager"] = partial(time_baseline, plain)
+        timers["plain, compiled"] = partial(time_baseline, [*plain, "--compiled"])
+    for template in options.beside:
+        command = shlex.split(template.format(batch=batch, precision=precision))
+        timers[template] = partial(time_baseline, command)
+    if options.checkout:
+        timers[options.checkout.name] = partial(timers["ours"], options.checkout)
+    return timers
+
+
+def report(rounds: list[dict[str, Timing]]) -> None:
+    """Each contender's time, and its ratio to ours in the same round: the median, then the range."""
+    for name in rounds[0]:
+        seconds = median(timings[name].seconds_per_step for timings in rounds)
+        peak = max(timings[name].peak_mb for timings in rounds)
+        ratios = [timings[name].seconds_per_step / timings["ours"].seconds_per_step for timings in rounds]
+        spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+        print(f"  {1000 * seconds:8.2f} ms {peak:6.0f} MB  {spread}  {name}", flush=True)
+
+
+def main() -> None:
+    options = parse_options()
     if not options.no_check:
         # In a process of its own: a child's peak memory starts from its parent's.
-        call = f"check_against_oracle({with_plain}, {options.device!r}, {precisions})"
+        recipes = [recipe for recipe in options.recipes if has_plain_model(recipe)]
+        call = f"check_against_oracle({recipes}, {options.device!r}, {options.precisions})"
         print(measure(sys.executable, "-c", f"from benchmarks.speed import *; {call}").output)
 
-    sizes, steps = options.batch_sizes or [8] + [64] * on_gpu, options.steps or (800 if on_gpu else 20)
-    for recipe, batch, precision in itertools.product(options.recipes, sizes, precisions):
-        words = [*recipe.split(), f"batch_size={batch}", f"device={options.device}", f"precision={precision}"]
-        commands = {
-            text: shlex.split(text.format(batch=batch, precision=precision)) for text in options.beside
-        }
-        if recipe in with_plain and not options.no_plain:
-            plain = [sys.executable, "-m", "benchmarks.plain", *words, f"max_steps={50 if on_gpu else 4}"]
-            commands |= {"plain": plain, "plain, compiled": [*plain, "--compiled"]}
-        timers = {"ours": partial(time_ours, words + options.words, steps)}
-        timers |= {name: partial(time_baseline, command) for name, command in commands.items()}
-        if options.checkout:
-            timers[options.checkout.name] = partial(timers["ours"], options.checkout)
-        rounds = [[timer() for timer in timers.values()] for _ in range(options.rounds)]
-
+    for recipe, batch, precision in itertools.product(
+        options.recipes, options.batch_sizes, options.precisions
+    ):
+        timers = make_timers(recipe, batch, precision, options)
+        rounds = [{name: timer() for name, timer in timers.items()} for _ in range(options.rounds)]
         print(f"{recipe}, batch {batch}, {precision}")
-        for name, results in zip(timers, zip(*rounds, strict=True), strict=True):
-            seconds, peaks = zip(*results, strict=True)
-            ratios = [theirs / ours for theirs, ((ours, _), *_) in zip(seconds, rounds, strict=True)]
-            spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-            print(f"  {1000 * median(seconds):8.2f} ms {max(peaks):6.0f} MB  {spread}  {name}", flush=True)
+        report(rounds)
 
 
 if __name__ == "__main__":
