@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The newest Python for which the PyTorch in .venv has wheels.
+NEWEST_PYTHON ?= 3.14
+NEWEST := .venv/python$(NEWEST_PYTHON)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-newest-python lint
 
 demo: .venv/installed
 	$(BIN)/python main.py
@@ -11,6 +14,9 @@ test: .venv/installed-dev
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow
+
+test-newest-python: $(NEWEST)/installed
+	$(NEWEST)/bin/python -m pytest tests/test_processes.py tests/test_sacred.py tests/test_decoding.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -26,4 +32,8 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: requirements-dev.txt .venv/installed
 	$(BIN)/pip install -r requirements.txt -r requirements-dev.txt
+	touch $@
+
+$(NEWEST)/installed: .ci/install-python .venv/installed
+	.ci/install-python $(NEWEST_PYTHON) $(NEWEST)
 	touch $@

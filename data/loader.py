@@ -1,6 +1,7 @@
 """From planned windows to tensors, in this process or in workers."""
 
 import signal
+import sys
 import traceback
 from collections.abc import Generator, Iterable
 from dataclasses import replace
@@ -76,7 +77,16 @@ def load_batches(
     reader: WindowReader, plan: Iterable[Windows], workers: int, pin: bool
 ) -> Generator[Batch, None, None]:
     """Yield batches in the plan's order. Closing the generator ends the workers."""
-    loader = DataLoader(reader, batch_size=None, sampler=plan, num_workers=workers, pin_memory=pin)
+    # Python 3.14 would start workers afresh: each would import torch and the user's program again.
+    context = "fork" if workers and sys.platform == "linux" else None
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=plan,
+        num_workers=workers,
+        pin_memory=pin,
+        multiprocessing_context=context,
+    )
     if not hasattr(signal, "pthread_sigmask"):
         yield from loader
         return

@@ -29,8 +29,10 @@ def open_stream(file: File) -> Iterator[Any]:
     """The file's first audio track."""
     import av  # slow to import, and most corpora never need it
 
+    # Tags need not be valid UTF-8. Before version 19, PyAV has to be told so.
+    tags: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
     try:
-        with av.open(f"file:{file}", container_options=FFMPEG_OPTIONS, metadata_errors="ignore") as container:
+        with av.open(f"file:{file}", container_options=FFMPEG_OPTIONS, **tags) as container:
             if not container.streams.audio or not container.streams.audio[0].codec_context:
                 raise AudioError(file, "unreadable (it has no audio track that can be decoded)")
             yield container.streams.audio[0]
