@@ -6,12 +6,13 @@ import sys
 
 from cpc_speech.commands.cli import check_quickly, help_text
 from cpc_speech.tracking.console import errors_as_one_line, open_console
-from cpc_speech.training.launch import collect_garbage_rarely, keep_freed_memory, own_place
-from cpc_speech.training.signals import Stopped, stopping_at_once
+from cpc_speech.training.process.launch import collect_garbage_rarely, keep_freed_memory, own_place
+from cpc_speech.training.process.signals import Stopped, stopping_at_once
 
 
 def main(argv: list[str] | None = None) -> None:
-    words, rank = sys.argv[1:] if argv is None else argv, own_place().rank
+    words = sys.argv[1:] if argv is None else argv
+    rank = own_place().rank
     with open_console(quiet=rank > 0), stopping_at_once(), errors_as_one_line(rank):
         try:
             if {"-h", "--help"} & set(words):

@@ -47,8 +47,8 @@ def loaded_in_new_process(manifest: Path | None) -> tuple[float, float]:
 
 
 def batches_of(table, workers: int, settings: DataSettings | None = None):
-    from cpc_speech.data.loader import WindowReader, load_batches
-    from cpc_speech.data.plan import BatchPlan, WindowShape
+    from cpc_speech.data.batches.loader import WindowReader, load_batches
+    from cpc_speech.data.batches.plan import BatchPlan, WindowShape
 
     shape = WindowShape(20480, 320, 960, 2240)
     plan = BatchPlan(table, shape, dict.fromkeys(shape.windows_per_bucket(table.length), 64), 1, 0)

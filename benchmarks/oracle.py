@@ -14,7 +14,7 @@ from cpc_speech.model.layers.predictors import LinearPredictor
 from cpc_speech.model.objectives import infonce
 from cpc_speech.model.objectives.base import Inputs, mean
 from cpc_speech.model.objectives.infonce import Contrastive
-from cpc_speech.training.hardware import Hardware
+from cpc_speech.training.process.hardware import Hardware
 
 
 def _as_plain(objective: Contrastive, read: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:

@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 def check_against_oracle(recipes: list[str], device: str, precisions: list[str]) -> None:
     from benchmarks.oracle import errors
-    from cpc_speech.training.hardware import choose_hardware
+    from cpc_speech.training.process.hardware import choose_hardware
 
     for recipe, precision in itertools.product(recipes, precisions):
         hardware = choose_hardware(device, precision)

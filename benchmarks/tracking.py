@@ -9,11 +9,11 @@ from statistics import median
 
 from benchmarks.common import cpc, read_json, step_times
 from cpc_speech.configs.schema import Limits
+from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
 from cpc_speech.tracking.observer import RunFolder
-from cpc_speech.tracking.tensorboard import TensorBoard
-from cpc_speech.training.monitor import Monitor
+from cpc_speech.training.loop.monitor import Monitor
+from cpc_speech.training.loop.schedule import Budget
 from cpc_speech.training.resume import load_config
-from cpc_speech.training.schedule import Budget
 from cpc_speech.training.train import Training
 
 STEPS, LOG_EVERY, HEARTBEAT_SECONDS, RUNS = 1000, 20, 10, 1000

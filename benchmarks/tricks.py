@@ -12,11 +12,11 @@ import torch
 
 from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_model
 from cpc_speech.configs.resolve import check, read_words
-from cpc_speech.data.augment import Augmenter
-from cpc_speech.data.loader import Batch
+from cpc_speech.data.batches.augment import Augmenter
+from cpc_speech.data.batches.loader import Batch
 from cpc_speech.model.layers import context, convolution, dropout, winograd
-from cpc_speech.training.hardware import Hardware, choose_hardware
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.process.hardware import Hardware, choose_hardware
+from cpc_speech.training.step.stepper import Stepper
 
 
 def stock_convolution(x, weight, bias):

@@ -4,16 +4,17 @@ import logging
 from importlib.util import find_spec
 
 from cpc_speech.commands.shared import only, open_corpus, open_inputs, open_model, open_phones, output_path
-from cpc_speech.configs.classes import import_class
-from cpc_speech.configs.schema import Config, as_list
-from cpc_speech.data.files import write_atomically
-from cpc_speech.model.cpc import CPC
+from cpc_speech.configs.classes import import_classes
+from cpc_speech.configs.schema import Config
+from cpc_speech.configs.values import as_list
+from cpc_speech.data.system.files import write_atomically
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
+from cpc_speech.model.networks.base import Network
 from cpc_speech.model.storage import load_finetuned
 from cpc_speech.tracking.records import locate
-from cpc_speech.training.hardware import choose_hardware
-from cpc_speech.training.launch import own_place
+from cpc_speech.training.process.hardware import choose_hardware
+from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
 from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.sources.network import NetworkSource
@@ -23,10 +24,12 @@ log = logging.getLogger("cpc")
 
 
 def extract(config: Config, pooled: bool = False) -> Extracted:
-    out, (sources, corpus), place = output_path(config), open_inputs(config), own_place()
+    out = output_path(config)
+    sources, corpus = open_inputs(config)
+    place = own_place()
     source = only(sources)
     if pooled and not config.layer and isinstance(source, NetworkSource):
-        source = source.at(source.extractor.speaker_layer)
+        source = source.at(source.model.speaker_layer)
     done = write_features(source, corpus, out, config.dtype, pooled, slice(place.rank, None, place.size))
     shape = f"[{'' if pooled else 'frames, '}{source.dim}]"
     log.info("Wrote %d files of %s to %s; %d were there already.", done.written, shape, out, done.kept)
@@ -38,7 +41,8 @@ def embed(config: Config) -> Extracted:
 
 
 def units(config: Config) -> dict[str, float]:
-    out, (sources, corpus) = output_path(config), open_inputs(config)
+    out = output_path(config)
+    sources, corpus = open_inputs(config)
     source = only(sources)
     scores = write_units(source, corpus, out, open_phones(config, corpus), config.units, config.seed or 0)
     for name, score in scores.items():
@@ -51,10 +55,10 @@ def predict(config: Config) -> dict[str, float]:
     if not isinstance(config.checkpoint, str):
         raise InputError("set checkpoint to one finetune run")
     out = output_path(config)
-    if own_place().rank:  # under torchrun, the first process writes the one file
-        return {}
     run = locate(config.checkpoint, config.log_dir)
-    model = load_finetuned(run, choose_hardware(config.device).device, import_class(config.network, CPC))
+    model = load_finetuned(
+        run, choose_hardware(config.device).device, import_classes(config.network, Network)
+    )
     errors = write_predictions(model, open_corpus(config), out)
     for name, (edits, count) in errors.items():
         unit = "words" if name.endswith("words") else model.vocabulary.kind
@@ -75,3 +79,8 @@ def export(config: Config) -> None:
     write_atomically(out, to_onnx(model, layer))
     dim = model.dim(layer)
     log.info("Wrote %s: audio [batch, samples] at 16 kHz to features [batch, frames, %d]", out, dim)
+    if model.head:
+        log.info(
+            "It also gives logits [batch, positions, %d], from its fine-tuned head.",
+            model.head.output.out_features,
+        )

@@ -11,7 +11,7 @@ from cpc_speech.commands import Job
 from cpc_speech.commands.shared import only, open_inputs, open_phones
 from cpc_speech.configs.schema import Config
 from cpc_speech.data.corpus import Corpus
-from cpc_speech.data.files import write_atomically
+from cpc_speech.data.system.files import write_atomically
 from cpc_speech.tracking.records import RunRecord
 from cpc_speech.tracking.tracker import Tracker
 from cpc_speech.validation.abx.score import Abx
@@ -46,8 +46,9 @@ def _contenders(
     title, first = next(iter(sources.items()))
     described = {"model": first.identity, "layer": first.identity["layer"]}
     described["sources"] = {name: source.identity for name, source in sources.items()}
-    if with_voice and isinstance(first, NetworkSource) and first.layer == "phones":  # it has no voice in it
-        sources = {title: first, f"{title} voice": first.at(first.extractor.speaker_layer)} | sources
+    # The default layer of such a model says little about the speaker.
+    if with_voice and isinstance(first, NetworkSource) and "voice" in first.model.layers[1:]:
+        sources = {title: first, f"{title} voice": first.at("voice")} | sources
     return corpus, sources | (baselines(first, config.seed or 0) if with_baselines else {}), described
 
 

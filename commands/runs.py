@@ -7,7 +7,8 @@ import time
 import webbrowser
 from pathlib import Path
 
-from cpc_speech.configs.schema import Config, as_list
+from cpc_speech.configs.schema import Config
+from cpc_speech.configs.values import as_list
 from cpc_speech.model.errors import InputError
 from cpc_speech.tracking.comparison import Row, compare_runs, render
 
@@ -43,7 +44,7 @@ def dashboard(config: Config) -> None:
 
 
 def sync(config: Config) -> dict[str, int]:
-    from cpc_speech.tracking.mongo import copy_runs
+    from cpc_speech.tracking.mirrors.mongo import copy_runs
 
     if not (url := os.environ.get("CPC_MONGO_URL")):
         raise InputError("set the environment variable CPC_MONGO_URL, as in mongodb://127.0.0.1/sacred")

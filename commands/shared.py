@@ -3,17 +3,19 @@
 import logging
 from pathlib import Path
 
-from cpc_speech.configs.classes import import_class
-from cpc_speech.configs.schema import Config, as_list
+from cpc_speech.configs.classes import import_classes
+from cpc_speech.configs.schema import Config
+from cpc_speech.configs.values import as_list
 from cpc_speech.data.corpus import Corpus, load_corpus
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.data.phones import Alignments, read_alignments
-from cpc_speech.model.cpc import CPC
+from cpc_speech.model.bundle import Model
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.networks.base import Network
 from cpc_speech.model.settings import FRAMES_PER_SECOND
 from cpc_speech.tracking.records import locate
-from cpc_speech.training.hardware import choose_hardware
-from cpc_speech.training.launch import own_place
+from cpc_speech.training.process.hardware import choose_hardware
+from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import BASELINES
 from cpc_speech.validation.sources.network import NetworkSource
@@ -25,7 +27,8 @@ log = logging.getLogger("cpc")
 
 def open_inputs(config: Config) -> tuple[dict[str, FeatureSource], Corpus]:
     """The corpus is slow to read, so a bad checkpoint is refused first."""
-    sources, corpus = open_checkpoints(config), open_corpus(config)
+    sources = open_checkpoints(config)
+    corpus = open_corpus(config)
     stored = {
         name: StoredFeatures(name, corpus.table, config.frame_rate) for name in as_list(config.features)
     }
@@ -34,7 +37,9 @@ def open_inputs(config: Config) -> tuple[dict[str, FeatureSource], Corpus]:
 
 def open_checkpoints(config: Config) -> dict[str, FeatureSource]:
     """Each at each of the layers that is of its kind."""
-    checkpoints, layers, folders = as_list(config.checkpoint), as_list(config.layer), as_list(config.features)
+    checkpoints = as_list(config.checkpoint)
+    layers = as_list(config.layer)
+    folders = as_list(config.features)
     if not checkpoints and not folders:
         raise InputError("set checkpoint to pretrained, a run id, a run folder or a model file")
     if unused := set(layers) - {layer for name in checkpoints for layer in layers_of(name, layers)}:
@@ -44,11 +49,13 @@ def open_checkpoints(config: Config) -> dict[str, FeatureSource]:
     if config.frame_rate != FRAMES_PER_SECOND and not folders:
         raise InputError("frame_rate describes a folder of features: set features too")
     device = choose_hardware(config.device, local_rank=own_place().local_rank).device
-    sources, network = {}, import_class(config.network, CPC)
+    networks = import_classes(config.network, Network)
+    sources = {}
     for name in checkpoints:
         place = name if name in BASELINES or name.startswith("hf:") else locate(name, config.log_dir)
         for layer in layers_of(name, layers) or [""]:
-            sources[f"{name} {layer}".strip()] = source = open_source(place, layer or None, device, network)
+            source = open_source(place, layer or None, device, networks)
+            sources[f"{name} {layer}".strip()] = source
             log.info("Model: %s", source.title)
     return sources
 
@@ -59,11 +66,11 @@ def only(sources: dict[str, FeatureSource]) -> FeatureSource:
     return next(iter(sources.values()))
 
 
-def open_model(config: Config) -> CPC:
+def open_model(config: Config) -> Model:
     source = only(open_checkpoints(config))
-    if not isinstance(source, NetworkSource) or not isinstance(source.extractor, CPC):
+    if not isinstance(source, NetworkSource) or not isinstance(source.model, Model):
         raise InputError(f"this command needs a cpc-speech model, which {config.checkpoint} is not")
-    return source.extractor
+    return source.model
 
 
 def open_corpus(config: Config) -> Corpus:

@@ -8,7 +8,8 @@ from typing import Annotated, Literal, Self
 from platformdirs import user_cache_path
 from pydantic import AfterValidator, Field, field_validator
 
-from cpc_speech.model.settings import SAMPLE_RATE, Settings
+from cpc_speech.configs.usage import FOR_ALL, FOR_TRAINING
+from cpc_speech.model.settings import SAMPLE_RATE, Fact, Settings
 
 
 def is_suffix(text: str) -> bool:
@@ -29,7 +30,7 @@ Column = Text | Annotated[int, Field(ge=1)]
 
 
 class DataSettings(Settings):
-    window: int = Field(20480, ge=1, le=20 * SAMPLE_RATE)
+    window: Annotated[int, FOR_TRAINING, Fact.FIXED, Fact.TASK] = Field(20480, ge=1, le=20 * SAMPLE_RATE)
     """samples per training window, at 16 kHz"""
     speaker_pattern: Text | None = None
     """regular expression whose first group finds the speaker in a file's path"""
@@ -45,10 +46,10 @@ class DataSettings(Settings):
     """the number that a manifest gives to a file's first channel; None goes by the numbers listed"""
     decode_once: bool | None = None
     """keep decoded audio in cache_dir (115 MB per hour); None does so for compressed files, such as MP3"""
-    demo_version: int = Field(1, ge=0, le=1)
-    """of the demo corpus; runs of format 1 were trained on 0"""
-    cache_dir: Location | None = None
-    """the folder for scans, decoded audio and the demo corpus; None is the user's cache folder"""
+    demo_version: Annotated[int, Fact.HIDDEN] = Field(1, ge=0, le=1)
+    """the version of the synthetic demo corpus, which a resumed run keeps"""
+    cache_dir: Annotated[Location | None, FOR_ALL] = None
+    """the folder for scans, decoded audio, teachers' frames and the demo corpus; None is the user's cache"""
 
     @field_validator("speaker_pattern")
     @classmethod

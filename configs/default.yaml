@@ -1,6 +1,9 @@
-# CPC, then a student of its clusters. It looks at the whole utterance
+# CPC, a student of its clusters, and a voice. It looks at the whole utterance
+extends: neutral
+stages: [cpc, student, voice]
 model:
   frontend: centred
+  normalise_over: speech
   cepstra: 13
   stride: 2
   width: 128
@@ -9,7 +12,6 @@ model:
   context: convolution
   context_dim: 128
   context_layers: 2
-  student_layers: 5
 loss:
   predictor: convolution
   steps: 6
@@ -17,6 +19,8 @@ loss:
   negatives_from: window
   target_dim: 64
   temperature: 8
+student:
+  normalise_over: speech
 data:
   window: 32000
 batch_size: 24

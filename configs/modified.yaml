@@ -1,4 +1,5 @@
 # Rivière, Joulin, Mazaré and Dupoux 2020: Unsupervised pretraining transfers well across languages
+extends: neutral
 model:
   frontend: waveform
   width: 256

@@ -1,4 +1,5 @@
 # van den Oord, Li and Vinyals 2018: Representation Learning with Contrastive Predictive Coding
+extends: neutral
 model:
   frontend: waveform
   width: 512

@@ -1,11 +1,12 @@
-# A causal network that looks 27.5 ms ahead, with a second branch for the voice
+# A causal network that looks 27.5 ms ahead, with a slow branch for the speaker
+extends: neutral
 model:
   cepstra: 16
   stride: 2
   frame_layers: 2
   norm: true
   dropout: 0.2
-  voice_dim: 20
+  slow_dim: 20
 loss:
   steps: 4
   offset: 2

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpc_speech.data.files import atomic
-from cpc_speech.data.parallel import on_all_cores
+from cpc_speech.data.system.files import atomic
+from cpc_speech.data.system.parallel import on_all_cores
 from cpc_speech.data.wording import counted
 from cpc_speech.model.audio import BLOCK, AudioError, Decoder, Header, estimate_seconds, to_16_bits
 from cpc_speech.model.errors import InputError

@@ -32,7 +32,8 @@ PHONES = VOWELS | CONSONANTS
 
 def demo_corpus(settings: DataSettings) -> Path:
     """The folder of the corpus, made on first use. Its labels are in `phones.ctm` there."""
-    cache, version = settings.cache, settings.demo_version
+    cache = settings.cache
+    version = settings.demo_version
     folder = cache / f"demo-{version}"
     if not folder.exists():
         cache.mkdir(parents=True, exist_ok=True)

@@ -13,10 +13,10 @@ from tqdm import tqdm
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.corpus import describe_end_missing, read_corpus
 from cpc_speech.data.decoded import Access
-from cpc_speech.data.files import atomic, write_atomically
-from cpc_speech.data.locks import check_writable
-from cpc_speech.data.parallel import cores, read_ahead
 from cpc_speech.data.sources.opening import count_suffixes
+from cpc_speech.data.system.files import atomic, write_atomically
+from cpc_speech.data.system.locks import check_writable
+from cpc_speech.data.system.parallel import cores, read_ahead
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import MIXED, AudioError
 from cpc_speech.model.settings import SAMPLE_RATE

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cpc_speech.data.decoded import Access, DecodedFile, decode
-from cpc_speech.data.files import atomic
-from cpc_speech.data.parallel import on_all_cores
+from cpc_speech.data.system.files import atomic
+from cpc_speech.data.system.parallel import on_all_cores
 from cpc_speech.data.table import hash_texts
 from cpc_speech.model.audio import (
     FLAW_REASONS,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from cpc_speech.data.plan import WindowShape
+from cpc_speech.data.batches.plan import WindowShape
 from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.audio import MIXED
 from cpc_speech.model.errors import InputError

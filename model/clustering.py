@@ -7,8 +7,14 @@ CELLS_AT_ONCE = 4_000_000
 
 
 def nearest(x: Tensor, centroids: Tensor) -> Tensor:
-    lengths, rows = centroids.square().sum(1), max(1, CELLS_AT_ONCE // len(centroids))
-    return torch.cat([torch.addmm(lengths, part, centroids.T, alpha=-2).min(1)[1] for part in x.split(rows)])
+    """The number of each row's nearest centroid."""
+    squared_norms = centroids.square().sum(1)
+    labels = []
+    for rows in x.split(max(1, CELLS_AT_ONCE // len(centroids))):
+        # Squared distances, less each row's own norm, which is the same for all centroids.
+        distances = torch.addmm(squared_norms, rows, centroids.T, alpha=-2)
+        labels.append(distances.min(1).indices)
+    return torch.cat(labels)
 
 
 def kmeans(x: Tensor, clusters: int, rounds: int, seed: int = 0) -> Tensor:

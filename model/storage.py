@@ -1,9 +1,11 @@
 """Model files: safetensors that hold their own settings, so they load with nothing beside them."""
 
 import hashlib
+import json
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,40 +14,92 @@ import numpy as np
 import safetensors
 import safetensors.torch
 import torch
+from torch import Tensor, nn
 
-from .cpc import CPC
-from .errors import InputError
-from .objectives.base import Objective
-from .objectives.supervised import Supervised
-from .settings import PRETRAINED, FinetuneSettings, LossSettings, ModelSettings, Settings
-from .vocabulary import Vocabulary
+from cpc_speech.model import migrations
+from cpc_speech.model.bundle import Model, NetworkClasses, classes_by_part
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.networks.base import Network
+from cpc_speech.model.objectives.settings import FinetuneSettings
+from cpc_speech.model.recogniser import LabelHead, Recogniser
+from cpc_speech.model.settings import PACKAGED_MODELS
+from cpc_speech.model.vocabulary import Vocabulary
 
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 3
-PRETRAINED_FILE = Path(__file__).with_name("pretrained.safetensors")
 MAX_WEIGHTS = 500_000_000
 
 log = logging.getLogger("cpc")
 
 
-def check_size(build: Callable[[], torch.nn.Module]) -> torch.nn.Module:
-    """Build a module without its memory, and refuse one that is absurdly large."""
-    with torch.device("meta"):
-        module = build()
-    if (count := sum(x.numel() for x in (*module.parameters(), *module.buffers()))) > MAX_WEIGHTS:
-        raise InputError(f"the model would have {count:,} weights, and the limit is {MAX_WEIGHTS:,}")
-    return module
+@dataclass(frozen=True)
+class ModelFile:
+    model: Model
+    step: int
+    seen: np.ndarray  # keys of the utterances that it was trained on
+    recipe: dict[str, Any]  # the settings that a run which starts from it takes, by dotted key
+    objective_weights: dict[str, Tensor] = field(default_factory=dict)  # such as CPC's predictors
+    path: Path = Path()
+    digest: str = ""  # identifies its features
+
+    def serialise(self) -> bytes:
+        model = self.model
+        weights = model.state_dict() | {f"objective.{name}": x for name, x in self.objective_weights.items()}
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+        tensors["seen"] = torch.tensor(self.seen)
+        head = model.head and {
+            "settings": model.head.settings.model_dump(),
+            "vocabulary": model.head.vocabulary.model_dump(),
+        }
+        description = {
+            "parts": _describe_parts(model),
+            "head": head,
+            "recipe": self.recipe,
+            "step": self.step,
+        }
+        metadata = {
+            "format": FORMAT,
+            "format_version": str(FORMAT_VERSION),
+            "checksum": _checksum(tensors),
+            "description": json.dumps(description),
+        }
+        return safetensors.torch.save(tensors, metadata)
 
 
-def weights_digest(tensors: Mapping[str, torch.Tensor], prefix: str = "") -> str:
+def _describe_parts(model: Model) -> dict[str, Any]:
+    return {
+        name: {
+            "class": type(network).__name__,
+            "settings": network.settings.model_dump(),
+            "structure": network.structure(),
+        }
+        for name, network in model.networks.items()
+    }
+
+
+def weights_digest(tensors: Mapping[str, Tensor], prefix: str = "") -> str:
     sha256 = hashlib.sha256(prefix.encode())
     for tensor in tensors.values():
         sha256.update(tensor.cpu().numpy().tobytes())
     return sha256.hexdigest()
 
 
-def _checksum(tensors: dict[str, torch.Tensor]) -> str:
+def digest(model: Model) -> str:
+    return weights_digest(model.state_dict(), json.dumps(_describe_parts(model)))
+
+
+def _checksum(tensors: dict[str, Tensor]) -> str:
     return weights_digest(dict(sorted(tensors.items())))
+
+
+def check_size(build: Callable[[], nn.Module]) -> nn.Module:
+    """Build a module without its memory, and refuse one that is absurdly large."""
+    with torch.device("meta"):
+        module = build()
+    count = sum(x.numel() for x in (*module.parameters(), *module.buffers()))
+    if count > MAX_WEIGHTS:
+        raise InputError(f"the model would have {count:,} weights, and the limit is {MAX_WEIGHTS:,}")
+    return module
 
 
 def check_version(version: int, path: Path) -> None:
@@ -56,144 +110,171 @@ def check_version(version: int, path: Path) -> None:
         )
 
 
-@dataclass(frozen=True)
-class ModelFile:
-    path: Path
-    model: CPC
-    step: int
-    seen: np.ndarray  # keys of the utterances that it was trained on
-    loss: LossSettings
-    loss_weights: dict[str, torch.Tensor]  # the objective's own, such as the predictors
-    metadata: dict[str, str]
-
-    @property
-    def digest(self) -> str:
-        """Identifies the network's weights, and the settings that the file holds."""
-        return digest(self.model)
+def _within(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
-def digest(model: CPC) -> str:
-    return weights_digest(model.state_dict(), model.settings.model_dump_json(exclude_unset=True))
+def _filled(build: Callable[[], nn.Module], sizes: dict[str, Any], weights: dict[str, Tensor]) -> Any:
+    """A module with these weights. Its memory is not taken before its settings are known to be sane."""
 
-
-def serialise_model(objective: Objective, step: int, seen: np.ndarray) -> bytes:
-    kept = {name: x for name, x in objective.state_dict().items() if not name.startswith("teacher.")}
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in kept.items()}
-    tensors["seen"] = torch.tensor(seen)
-    metadata = {
-        "network": type(objective.model).__name__,
-        "checksum": _checksum(tensors),
-        "format": FORMAT,
-        "format_version": str(FORMAT_VERSION),
-        "model": objective.model.settings.model_dump_json(),
-        "loss": objective.settings.model_dump_json(),
-        "step": str(step),
-    }
-    return safetensors.torch.save(tensors, metadata | objective.describe())
-
-
-def load_weights(objective: Objective, content: bytes) -> None:
-    """From what `serialise_model` gave."""
-    objective.load_state_dict(safetensors.torch.load(content), strict=False)
-
-
-def _read_run(folder: Path, network: type[CPC] | None) -> ModelFile:
-    """The best model, or the last one if no trained model has been validated."""
-    best, last = folder / "best.safetensors", folder / "last.safetensors"
-    if best.exists() and (file := read_model_file(best, network)).step:
-        return file
-    if not last.exists():
-        raise InputError(f"{folder} holds no trained model: no best.safetensors past step 0, and no last one")
-    log.warning("%s has no validated model: using its last one.", folder)
-    return read_model_file(last, network)
-
-
-def _build(tensors: dict[str, torch.Tensor], metadata: dict[str, str], network: type[CPC]) -> CPC:
-    """Takes the network's weights out of `tensors`."""
-    settings = ModelSettings.model_validate_json(metadata["model"])
-    own = {name[6:]: tensors.pop(name) for name in list(tensors) if name.startswith("model.")}
-
-    def check_shapes(model: torch.nn.Module) -> None:
-        if {name: x.shape for name, x in model.state_dict().items()} != {
-            name: x.shape for name, x in own.items()
-        }:
+    def check_shapes(module: nn.Module) -> None:
+        expected = {name: x.shape for name, x in module.state_dict().items()}
+        if expected != {name: x.shape for name, x in weights.items()}:
             raise ValueError("its weights do not match its settings")
 
     # The first build without memory takes seconds, so only settings that could be too large get one.
-    widest = max(value for _, value in settings if isinstance(value, int))
-    layers = settings.frame_layers + settings.context_layers + settings.student_layers
+    widest = max(value for value in sizes.values() if isinstance(value, int))
+    layers = sum(value for name, value in sizes.items() if name.endswith("layers"))
     if 16 * (layers + 8) * widest**2 > MAX_WEIGHTS:
-        check_shapes(check_size(lambda: network(settings)))
+        check_shapes(check_size(build))
     with torch.random.fork_rng(devices=[]):
-        check_shapes(model := network(settings))
-    model.load_state_dict(own)
-    return model.eval()
+        module = build()
+    check_shapes(module)
+    module.load_state_dict(weights)
+    return module
 
 
-def read_model_file(path: str | PathLike[str], network: type[CPC] | None = None) -> ModelFile:
-    """Read a model file, or the best model of a run folder."""
-    path = PRETRAINED_FILE if str(path) == PRETRAINED else Path(path)
-    if path.is_dir():
-        return _read_run(path, network)
-    if not path.is_file():
-        raise InputError(f"the model file {path} does not exist")
-    if path.suffix == ".pt":
-        raise InputError(f"{path} is not a model file: give a run folder or its best or last.safetensors")
+def _read_network(
+    part: str, description: dict[str, Any], tensors: dict[str, Tensor], own: NetworkClasses, path: Path
+) -> Network:
+    # A file never imports code: its class must be ours, or have been given.
+    candidates = (classes_by_part(own)[part], classes_by_part(None)[part])
+    kind = next((each for each in candidates if each.__name__ == description["class"]), None)
+    if not kind:
+        raise InputError(
+            f"{path} holds a network of the class {description['class']}: set network to that class"
+        )
+    settings = kind.settings_type.model_validate(description["settings"])
+
+    def build() -> Network:
+        network = kind(settings)
+        network.restructure(description["structure"])
+        return network
+
+    return _filled(
+        build, settings.model_dump() | description["structure"], _within(tensors, f"parts.{part}.")
+    )
+
+
+def _read_head(description: dict[str, Any], tensors: dict[str, Tensor], network: Network) -> LabelHead:
+    settings = FinetuneSettings.model_validate(description["settings"])
+    vocabulary = Vocabulary.model_validate(description["vocabulary"])
+    sizes = settings.model_dump()
+    return _filled(
+        lambda: LabelHead(network.hidden_dim, settings, vocabulary), sizes, _within(tensors, "head.")
+    )
+
+
+def _assemble(
+    metadata: dict[str, str], tensors: dict[str, Tensor], own: NetworkClasses, path: Path
+) -> ModelFile:
+    if metadata.get("checksum") not in (None, _checksum(tensors)):
+        raise ValueError("its weights do not match their checksum")
+    if spoiled := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise ValueError(f"{spoiled[0]} holds NaN or infinite values")
+
+    def read_network(part: str, description: dict[str, Any], weights: dict[str, Tensor]) -> Network:
+        return _read_network(part, description, weights, own, path)
+
+    if int(metadata["format_version"]) < FORMAT_VERSION:
+        description, tensors = migrations.upgrade_model_file(metadata, tensors, read_network)
+    else:
+        description = json.loads(metadata["description"])
+    model = Model(read_network(part, each, tensors) for part, each in description["parts"].items())
+    if description["head"]:
+        model.head = _read_head(description["head"], tensors, model.main)
+    return ModelFile(
+        model.eval(),
+        int(description["step"]),
+        tensors["seen"].numpy(),
+        description["recipe"],
+        _within(tensors, "objective."),
+        path,
+        description.get("digest") or weights_digest({}, metadata["checksum"] + metadata["description"]),
+    )
+
+
+@contextmanager
+def _damage_refused(path: Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise InputError(f"{path} was not written by cpc-speech")
-            check_version(int(metadata["format_version"]), path)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        if metadata.get("checksum") not in (None, _checksum(tensors)):
-            raise ValueError("its weights do not match their checksum")
-        if spoiled := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
-            raise ValueError(f"{spoiled[0]} holds NaN or infinite values")
-        if (name := metadata.get("network", "CPC")) != (network or CPC).__name__:  # a file never imports code
-            raise InputError(f"{path} holds a network of the class {name}: set network to that class")
-        model, seen = _build(tensors, metadata, network or CPC), tensors.pop("seen").numpy()
-        loss = LossSettings.model_validate_json(metadata["loss"])
-        return ModelFile(path, model, int(metadata["step"]), seen, loss, tensors, metadata)
+        yield
     except InputError:
         raise
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
 
 
-def read_settings(path: Path) -> dict[str, dict[str, Any]]:
-    """The sections `model` and `loss` of a model file, or of a run's. Nothing if the file is not whole."""
-    path = (
-        PRETRAINED_FILE if str(path) == PRETRAINED else path / "last.safetensors" if path.is_dir() else path
-    )
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-        kinds: dict[str, type[Settings]] = {"model": ModelSettings, "loss": LossSettings}
-        return {name: kind.model_validate_json(metadata[name]).model_dump() for name, kind in kinds.items()}
-    except (OSError, safetensors.SafetensorError, KeyError, ValueError):
-        return {}  # reading its weights says why
+def _file_of(reference: str | PathLike[str]) -> Path:
+    """For a run: its best model, or its last one if no trained model has been validated."""
+    if str(reference) in PACKAGED_MODELS:
+        return Path(__file__).with_name(f"{reference}.safetensors")
+    path = Path(reference)
+    if path.is_dir():
+        best = path / "best.safetensors"
+        last = path / "last.safetensors"
+        if best.exists() and not migrations.is_untrained(_read_metadata(best)):
+            return best
+        if not last.exists():
+            raise InputError(
+                f"{path} holds no trained model: no best.safetensors past step 0, and no last one"
+            )
+        return last
+    if not path.is_file():
+        raise InputError(f"the model file {path} does not exist")
+    if path.suffix == ".pt":
+        raise InputError(f"{path} is not a model file: give a run folder or its best or last.safetensors")
+    return path
+
+
+def _read_metadata(path: Path) -> dict[str, str]:
+    with _damage_refused(path), safetensors.safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+        if metadata.get("format") != FORMAT:
+            raise InputError(f"{path} was not written by cpc-speech")
+        check_version(int(metadata["format_version"]), path)
+        return metadata
+
+
+def read_model_file(reference: str | PathLike[str], network: NetworkClasses = None) -> ModelFile:
+    """Read a model file, the best model of a run folder, or a model in the package by its name."""
+    path = _file_of(reference)
+    if path == Path(reference, "last.safetensors"):
+        log.warning("%s has no validated model: using its last one.", reference)
+    metadata = _read_metadata(path)
+    with _damage_refused(path):
+        return _assemble(metadata, safetensors.torch.load_file(path), network, path)
+
+
+def parse_model_file(content: bytes, network: NetworkClasses = None) -> ModelFile:
+    """From what `serialise` gave, as a checkpoint holds it."""
+    header_size = int.from_bytes(content[:8], "little")
+    metadata = json.loads(content[8 : 8 + header_size])["__metadata__"]
+    return _assemble(metadata, safetensors.torch.load(content), network, Path("the checkpoint"))
+
+
+def read_description(reference: str | PathLike[str]) -> dict[str, Any]:
+    """A model's `parts`, `head` and `recipe`, without building it."""
+    path = _file_of(reference)
+    metadata = _read_metadata(path)
+    with _damage_refused(path):
+        if int(metadata["format_version"]) < FORMAT_VERSION:
+            return migrations.describe_model_file(metadata, safetensors.torch.load_file(path))
+        return json.loads(metadata["description"])
 
 
 def load_model(
-    path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
-) -> CPC:
-    """The network in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
+    path: str | PathLike[str], device: str | torch.device = "cpu", network: NetworkClasses = None
+) -> Model:
+    """The model in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
     return read_model_file(path, network).model.to(device)
 
 
 def load_finetuned(
-    path: str | PathLike[str], device: str | torch.device = "cpu", network: type[CPC] | None = None
-) -> Supervised:
+    path: str | PathLike[str], device: str | torch.device = "cpu", network: NetworkClasses = None
+) -> Recogniser:
     """The model of a `finetune` run, ready for `predict`."""
     file = read_model_file(path, network)
-    if "vocabulary" not in file.metadata:
+    if not file.model.head:
         raise InputError(f"{file.path} has not been fine-tuned: predict needs the result of finetune")
-    task = FinetuneSettings.model_validate_json(file.metadata["finetune"])
-    with torch.random.fork_rng(devices=[]):
-        model = Supervised(
-            file.model, file.loss, task, Vocabulary.model_validate_json(file.metadata["vocabulary"])
-        )
-    model.load_state_dict(file.loss_weights, strict=False)
-    return model.eval().to(device)
+    return Recogniser(file.model.main, file.model.head).eval().to(device)

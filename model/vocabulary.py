@@ -7,7 +7,7 @@ from typing import Literal
 
 from rapidfuzz.distance import Levenshtein
 
-from .settings import Settings
+from cpc_speech.model.settings import Settings
 
 PADDING = -1
 Kind = Literal["characters", "tokens", "classes"]

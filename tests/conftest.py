@@ -8,7 +8,7 @@ from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.demo import demo_corpus
 from cpc_speech.main import main
 from cpc_speech.tracking import sacred_compat  # noqa: F401  (before any test imports Sacred itself)
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.step.stepper import Stepper
 from tests.helpers import TINY, Result
 
 

@@ -11,7 +11,6 @@ from scipy.stats import entropy
 from torch import nn
 
 from cpc_speech.api import FeatureSource, InputError, load_corpus, load_model, write_features
-from cpc_speech.model import features
 from cpc_speech.validation.probes import linear
 from cpc_speech.validation.sources.network import NetworkSource
 from tests.helpers import ROOT, read, table_of, write_audio, write_corpus

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from cpc_speech.configs.schema import AugmentSettings
-from cpc_speech.data import augment
+from cpc_speech.data.batches import augment
 from tests.helpers import same, weights, write_audio
 
 

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from cpc_speech.configs.schema import ProbeSettings
-from cpc_speech.data.plan import BatchPlan, WindowShape
+from cpc_speech.configs.commands import ProbeSettings
+from cpc_speech.data.batches.plan import BatchPlan, WindowShape
 from cpc_speech.data.split import hold_out, split_corpus
 from cpc_speech.data.table import TEXT, Table
 from cpc_speech.validation.probes.tasks import plan_tasks

@@ -5,14 +5,14 @@ import pytest
 import torch
 
 from cpc_speech.configs.schema import OptimSettings
-from cpc_speech.data.augment import Augmenter
-from cpc_speech.data.loader import Batch
+from cpc_speech.data.batches.augment import Augmenter
+from cpc_speech.data.batches.loader import Batch
 from cpc_speech.model import load_model
 from cpc_speech.model.cpc import CPC
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.objectives.refinement import Refinement
-from cpc_speech.training.hardware import choose_hardware
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.process.hardware import choose_hardware
+from cpc_speech.training.step.stepper import Stepper
 from tests.helpers import STUDENT, VARIANTS, config_of, curve, read, weights, write_audio
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -10,7 +10,7 @@ from cpc_speech.model.layers.predictors import _causal_attention
 from cpc_speech.model.objectives.base import Inputs, as_metrics
 from cpc_speech.model.objectives.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
 from cpc_speech.model.settings import LossSettings
-from cpc_speech.training.hardware import Hardware
+from cpc_speech.training.process.hardware import Hardware
 from tests.helpers import VARIANTS, config_of, objective_of
 
 CPU = torch.device("cpu")

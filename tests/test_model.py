@@ -9,7 +9,7 @@ import torch
 
 from cpc_speech.api import CPC, Contrastive, load_config
 from cpc_speech.configs.schema import AugmentSettings, OptimSettings
-from cpc_speech.model import features, load_model
+from cpc_speech.model import load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.model.layers.context import SpanAttentionLayer

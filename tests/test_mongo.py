@@ -10,7 +10,7 @@ import pymongo
 import pytest
 from incense import ExperimentLoader
 
-from cpc_speech.tracking.mongo import MAX_OUTPUT_BYTES
+from cpc_speech.tracking.mirrors.mongo import MAX_OUTPUT_BYTES
 from tests.helpers import TINY, curve, finished, free_port, launched, read, wait_for
 
 

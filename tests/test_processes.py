@@ -11,7 +11,7 @@ import av
 import numpy as np
 import pytest
 
-from cpc_speech.data.parallel import FEW_TASKS
+from cpc_speech.data.system.parallel import FEW_TASKS
 from tests.helpers import (
     ROOT,
     TINY,

@@ -29,7 +29,7 @@ def patched_main(patch):
     """A main.py whose `Stepper.step` also runs `patch`."""
     Path("patched.py").write_text(
         f"import os, sys, torch\nsys.path.insert(0, {str(ROOT)!r})\n"
-        "from cpc_speech import main\nfrom cpc_speech.training.stepper import Stepper\n"
+        "from cpc_speech import main\nfrom cpc_speech.training.step.stepper import Stepper\n"
         "step, rank = Stepper.step, int(os.environ['RANK'])\n"
         f"def patched(self, done, *rest):\n    outcome = step(self, done, *rest)\n"
         f"    {patch}\n    return outcome\n"

@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 
 from cpc_speech.model import load_model
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.training.schedule import Progress
-from cpc_speech.training.state import TrainingState
+from cpc_speech.training.loop.schedule import Progress
+from cpc_speech.training.loop.state import TrainingState
 from tests.helpers import (
     ROOT,
     STUDENT,

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cpc_speech.training import hardware
-from cpc_speech.training.stepper import Stepper
+from cpc_speech.training.process import hardware
+from cpc_speech.training.step.stepper import Stepper
 from cpc_speech.validation import threads
 from tests.helpers import STUDENT, VARIANTS, read, write_corpus
 

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from cpc_speech.api import CPC, InputError, Inputs, load_config, load_model, to_onnx
 from cpc_speech.data.split import hold_out
 from cpc_speech.main import main
-from cpc_speech.model import features
 from cpc_speech.model.layers import spectrum, supervector
 from cpc_speech.model.layers.blocks import Blocks
 from cpc_speech.model.objectives.refinement import Refinement, balanced

@@ -18,7 +18,7 @@ from incense.experiment_loader import FileSystemExperimentLoader
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cpc_speech.tracking.curves import MAX_POINTS, Curves
-from cpc_speech.tracking.tensorboard import TensorBoard
+from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
 from tests.helpers import ROOT, TINY, curve, finished, launched, read
 
 

@@ -8,16 +8,17 @@ import soundfile
 import torch
 
 from cpc_speech.configs.schema import OptimSettings, ValidationSettings
-from cpc_speech.data.augment import Augmenter
-from cpc_speech.data.loader import Batch
+from cpc_speech.data.batches.augment import Augmenter
+from cpc_speech.data.batches.loader import Batch
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.training import hardware, setup
-from cpc_speech.training.hardware import Hardware
-from cpc_speech.training.memory import largest_that_fits
-from cpc_speech.training.schedule import learning_rate
-from cpc_speech.training.stepper import Stepper, is_out_of_memory
+from cpc_speech.training import setup
+from cpc_speech.training.loop.schedule import learning_rate
+from cpc_speech.training.process import hardware
+from cpc_speech.training.process.hardware import Hardware
+from cpc_speech.training.step.memory import largest_that_fits
+from cpc_speech.training.step.stepper import Stepper, is_out_of_memory
 from tests.helpers import (
     SPEECH,
     VARIANTS,

@@ -14,26 +14,17 @@ from typing import Any
 
 from tabulate import tabulate
 
-from cpc_speech.configs.resolve import fields, flatten, nearest
+from cpc_speech.configs.keys import fields, flatten, has_fact, is_used_in, nearest
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.migrations import RENAMED_SETTINGS, objective_of_old_run, upgrade_config
+from cpc_speech.model.settings import Fact
 from cpc_speech.tracking.records import Info, RunRecord, list_runs, skipping
 
 Row = dict[str, Any]
 FACTS = ("id", "name", "command", "status", "duration", "step", "task")
-# These decide what a loss means: it is lower with fewer negatives, nearer targets or easier audio.
-TASK = (
-    "objective",
-    "loss.",
-    "model.stride",
-    "model.voice_dim",
-    "data.window",
-    "corpus",
-    "valid_corpus",
-    "label",
-    "finetune.",
-)
 TASK_METRICS = ("loss.valid", "accuracy.valid")
-LONGEST_NAME, LONGEST_VALUE = 16, 40
+LONGEST_NAME = 16
+LONGEST_VALUE = 40
 
 
 def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence[str] = ()) -> list[Row]:
@@ -41,9 +32,9 @@ def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence
     rows = _read(list_runs(Path(log_dir)))
     for condition in where:
         column, _, wanted = condition.partition("=")
-        _check_column(column := column.strip(), rows, "runs.filter")
+        column = _column_named(column.strip(), rows, "runs.filter")
         rows = [row for row in rows if column in row and _equals(row[column], wanted.strip())]
-    _check_column(column := sort.removeprefix("-"), rows, "runs.sort")
+    column = _column_named(sort.removeprefix("-"), rows, "runs.sort")
     columns = [name for name in {name: None for row in rows for name in row} if name not in fields()]
     values = {(key, _canonical(value)) for row in rows for key, value in row.items() if key in fields()}
     differing = sorted(key for key, count in Counter(key for key, _ in values).items() if count > 1)
@@ -51,7 +42,9 @@ def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence
     def rank(row: Row) -> tuple[float, str]:
         return (row[column], "") if isinstance(row[column], int | float) else (float("inf"), str(row[column]))
 
-    present = sorted((row for row in rows if row.get(column) is not None), key=rank, reverse=sort != column)
+    present = sorted(
+        (row for row in rows if row.get(column) is not None), key=rank, reverse=sort.startswith("-")
+    )
     if column in TASK_METRICS:
         present.sort(key=lambda row: row["task"])
     ordered = present + [row for row in rows if row.get(column) is None]
@@ -59,44 +52,54 @@ def compare_runs(log_dir: str | Path = "logs", sort: str = "id", where: Sequence
 
 
 def _read(records: list[RunRecord]) -> list[Row]:
-    rows, tasks = [], dict[str, int]()
+    rows = []
+    tasks: dict[str, int] = {}
     for record in records:
         with skipping(record):
-            info, run, stored = record.read("info", Info), record.run, flatten(record.config)
-            task = repr(
-                sorted((key, _canonical(value)) for key, value in stored.items() if _defines_task(key, value))
-            )
-            seconds = round((record.last_seen - run.start_time).total_seconds(), 1)
-            number = tasks.setdefault(task, len(tasks) + 1) if "model" in record.config else None
-            facts = (
-                int(record.folder.name),
-                run.experiment.name,
-                run.command,
-                record.status,
-                seconds,
-                info.step,
-                number,
-            )
+            info = record.read("info", Info)
+            stored = upgrade_config(flatten(record.config))
             settings = {key: value for key, value in stored.items() if key in fields() and key != "log_dir"}
-            rows.append(dict(zip(FACTS, facts, strict=True)) | dict(info.results) | settings)
+            task = None
+            if "model" in record.config:
+                objective = info.best_objective or objective_of_old_run(settings, record.status)
+                task = tasks.setdefault(_task(objective, settings), len(tasks) + 1)
+            facts = {
+                "id": int(record.folder.name),
+                "name": record.run.experiment.name,
+                "command": record.run.command,
+                "status": record.status,
+                "duration": round((record.last_seen - record.run.start_time).total_seconds(), 1),
+                "step": info.step,
+                "task": task,
+            }
+            rows.append(facts | dict(info.results) | settings)
     return rows
 
 
-def _defines_task(key: str, value: Any) -> bool:
-    """Neutral values are left out, since runs from before a setting existed lack it."""
-    return key.startswith(TASK) and key in fields() and value != fields()[key].default
+def _task(objective: str, settings: Row) -> str:
+    """What a run's loss means: it is lower with fewer negatives or clusters, or with easier audio."""
+    # Neutral values are left out, since runs from before a setting existed lack it.
+    deciding = {
+        key: _canonical(value)
+        for key, value in sorted(settings.items())
+        if has_fact(key, Fact.TASK) and is_used_in(key, [objective]) and value != fields()[key].default
+    }
+    return repr((objective, deciding))
 
 
 def _canonical(value: Any) -> str:
     return repr(float(value) if type(value) is int else value)
 
 
-def _check_column(column: str, rows: list[Row], setting: str) -> None:
-    if rows and column not in (known := list({name: None for row in rows for name in row})):
+def _column_named(name: str, rows: list[Row], setting: str) -> str:
+    column = RENAMED_SETTINGS.get(name, name)
+    known = list(dict.fromkeys(name for row in rows for name in row))
+    if rows and column not in known:
         results = [name for name in known if name.startswith(column) and name not in fields()]
         raise InputError(
             f"{setting}: there is no column {column}. Did you mean {nearest(column, results or known)}?"
         )
+    return column
 
 
 def _equals(value: Any, text: str) -> bool:
@@ -110,8 +113,11 @@ def render(rows: list[Row], style: str) -> str:
     if style == "json":
         return json.dumps(rows, indent=1)
     if style == "csv":
-        cells = [*map(list, rows[:1]), *([*map(_as_cell, row.values())] for row in rows)]
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows(cells)
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if rows:
+            writer.writerow(rows[0].keys())
+        writer.writerows(map(_as_cell, row.values()) for row in rows)
         return text.getvalue().removesuffix("\n")
     return _as_table(rows) if rows else "No runs"
 
@@ -150,8 +156,8 @@ def _as_cell(value: Any) -> Any:
 def _as_text(column: str, value: Any) -> str:
     if column == "duration":
         return str(timedelta(seconds=round(value)))
-    text = (
-        "" if value is None else f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
-    )
+    if value is None:
+        return ""
+    text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())
     longest = LONGEST_NAME if column == "name" else LONGEST_VALUE
     return text if len(text) <= longest else f"...{text[3 - longest :]}"

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cpc_speech.data.files import atomic, write_atomically
+from cpc_speech.data.system.files import atomic, write_atomically
 from cpc_speech.tracking.curves import COLUMNS, Curves
 from cpc_speech.tracking.sacred_compat import FileStorageObserver, Run, flatten
 from cpc_speech.tracking.tracker import STEP_LOSS, Tracker

@@ -16,7 +16,7 @@ import psutil
 from pydantic import BaseModel, ConfigDict, FiniteFloat, NaiveDatetime
 
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.settings import PRETRAINED
+from cpc_speech.model.settings import PACKAGED_MODELS
 
 log = logging.getLogger("cpc")
 
@@ -73,6 +73,7 @@ class Info(_Lenient):
     """What is relied on in info.json."""
 
     step: int | None = None
+    best_objective: str | None = None  # the kind of stage that the results' losses are of
     results: list[tuple[str, FiniteFloat]] = []
 
 
@@ -145,7 +146,7 @@ def skipping(record: RunRecord) -> Iterator[None]:
 
 def locate(reference: str, log_dir: str) -> Path:
     """The path that a run id, folder or file stands for."""
-    if reference == PRETRAINED:
+    if reference in PACKAGED_MODELS:
         return Path(reference)
     by_id = Path(log_dir, reference)
     as_path = Path(reference).expanduser()

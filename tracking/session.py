@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
 
-from cpc_speech.configs.resolve import flatten
+from cpc_speech.configs.keys import flatten
 from cpc_speech.configs.schema import Config
-from cpc_speech.tracking.comet import Comet, require_comet
 from cpc_speech.tracking.console import Console
+from cpc_speech.tracking.mirrors.comet import Comet, require_comet
 from cpc_speech.tracking.observer import RunFolder, SacredTracker
 from cpc_speech.tracking.provenance import git_state
 from cpc_speech.tracking.records import process_identity
@@ -46,7 +46,7 @@ def record(
         if run.unobserved:
             yield None, Tracker()
             return
-        from cpc_speech.tracking.tensorboard import TensorBoard
+        from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
 
         folder = Path(observer.dir)
         settings = flatten(run.config)
@@ -61,7 +61,7 @@ def record(
         if variable := os.environ.pop("CPC_MONGO_URL", None):
             after_run.callback(os.environ.update, CPC_MONGO_URL=variable)
         if url := mongo or variable:
-            from cpc_speech.tracking.mongo import MongoMirror
+            from cpc_speech.tracking.mirrors.mongo import MongoMirror
 
             after_run.callback(MongoMirror(url, folder).close)
         trackers = [SacredTracker(run, folder), TensorBoard(folder / "tensorboard", settings)]

@@ -1,19 +1,18 @@
 """What fine-tuning adds to a run: whole utterances, with labels."""
 
 import logging
-import math
 from itertools import pairwise
 
 import numpy as np
 
 from cpc_speech.configs.schema import Config
-from cpc_speech.data.plan import WindowShape
+from cpc_speech.data.batches.plan import WindowShape
 from cpc_speech.data.sources.columns import is_transcript_name
 from cpc_speech.data.sources.formats.headerless import holds_sentences
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.settings import SAMPLE_RATE
+from cpc_speech.model.settings import SAMPLE_RATE, round_up
 from cpc_speech.model.vocabulary import Kind, Vocabulary
 
 log = logging.getLogger("cpc")
@@ -28,11 +27,10 @@ HOW_TO_GIVE_TRANSCRIPTS = (
 
 
 def labelled_split(
-    corpus: Table, valid: Table | None, config: Config
+    corpus: Table, valid: Table | None, config: Config, hop: int
 ) -> tuple[Split, WindowShape, Vocabulary]:
     assert config.label
     label = config.label
-    hop = config.model.hop
     _require_labels(corpus, label, "corpus")
     kind = config.finetune.targets or _usual_kind(corpus, label)
     splitter = Vocabulary(label=label, kind=kind)
@@ -50,7 +48,7 @@ def labelled_split(
         _check_classes(corpus, splitter, is_chosen=config.finetune.targets is not None)
 
     longest = max(int(table.length.max()) for table in tables)
-    shape = WindowShape(math.ceil(longest / hop) * hop, hop, hop, 0, LENGTH_BUCKETS, config.augment.speed)
+    shape = WindowShape(round_up(longest, hop), hop, hop, 0, LENGTH_BUCKETS, config.augment.speed)
     split = split_corpus(corpus, valid, shape)
     log.info("Labels: %d %s of %s", len(symbols), kind, label)
     return split, shape, Vocabulary(label=label, kind=kind, symbols=tuple(sorted(symbols)))

@@ -1,54 +1,48 @@
 """Training as a library call: build, restore, step."""
 
-import hashlib
 import logging
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
 import torch
 
-from cpc_speech.configs.classes import import_class
-from cpc_speech.configs.schema import Config, Intervals, Limits
-from cpc_speech.data.files import write_atomically
-from cpc_speech.data.loader import WindowReader
-from cpc_speech.data.locks import check_writable
-from cpc_speech.data.plan import BatchPlan
+from cpc_speech.configs.classes import import_classes
+from cpc_speech.configs.schema import Config
+from cpc_speech.configs.training import Intervals, Limits
+from cpc_speech.data.batches.loader import WindowReader
 from cpc_speech.data.silence import check_not_silent
-from cpc_speech.data.table import hash_texts
-from cpc_speech.model.cpc import CPC
+from cpc_speech.data.system.files import write_atomically
+from cpc_speech.data.system.locks import check_writable
+from cpc_speech.model.bundle import Model, NetworkClasses, classes_by_part
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.base import Objective
-from cpc_speech.model.objectives.infonce import Contrastive
-from cpc_speech.model.objectives.refinement import Refinement
-from cpc_speech.model.objectives.supervised import Supervised
-from cpc_speech.model.storage import check_size, load_weights
-from cpc_speech.tracking.records import RunRecord, find_parent
+from cpc_speech.model.storage import ModelFile, check_size, parse_model_file, read_model_file
+from cpc_speech.tracking.records import RunRecord, find_parent, locate
 from cpc_speech.tracking.tracker import Tracker
-from cpc_speech.training import setup
-from cpc_speech.training.hardware import choose_hardware
-from cpc_speech.training.loop import Trainer
-from cpc_speech.training.memory import find_batch_sizes
-from cpc_speech.training.meter import Meter
-from cpc_speech.training.monitor import Monitor
-from cpc_speech.training.ranks import Ranks
-from cpc_speech.training.schedule import Budget
-from cpc_speech.training.signals import Stopped, StopRequest
-from cpc_speech.training.state import TrainingState
-from cpc_speech.training.stepper import Stepper
-from cpc_speech.validation.held_out import LabelValidator, Validator
+from cpc_speech.training.loop.meter import Meter
+from cpc_speech.training.loop.monitor import Monitor
+from cpc_speech.training.loop.sequence import stage_to_repeat
+from cpc_speech.training.loop.state import TrainingState, as_tensor
+from cpc_speech.training.loop.trainer import Trainer
+from cpc_speech.training.planning import Plan, check_config, plan_run
+from cpc_speech.training.process.hardware import choose_hardware
+from cpc_speech.training.process.ranks import Ranks
+from cpc_speech.training.process.signals import Stopped, StopRequest
+from cpc_speech.training.setup import RunningStage, StageSetup, make_augmenter, worker_count
+from cpc_speech.training.step.memory import check_measurable
 
 log = logging.getLogger("cpc")
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The best model. On ranks other than 0, it is the last one, with no metrics."""
+    """The best model."""
 
-    model: CPC
+    model: Model
     step: int
     metrics: dict[str, float]
 
@@ -61,108 +55,131 @@ class Training:
         config: Config,
         parent: RunRecord | None,
         objective: type[Objective] | None = None,
-        network: type[CPC] | None = None,
+        network: NetworkClasses = None,
     ) -> None:
         ranks = Ranks()
-        state = (
-            TrainingState.restore(parent.lineage(), config.start_epoch) if parent and not ranks.rank else None
-        )
+        state = None
+        if parent and ranks.rank == 0:
+            state = TrainingState.restore(parent.lineage(), config.start_epoch)
         seed = secrets.randbelow(10**9) if config.seed is None else config.seed
         config, state, seed = ranks.share((config.model_copy(update={"seed": seed}), state, seed))
         hardware = choose_hardware(
             config.device, config.precision, ranks.local_rank, config.optim.cuda_graphs
         )
-        make_network = network or import_class(config.network, CPC) or CPC
-        usual = Refinement if config.model.student_layers else Contrastive
-        make_objective: Callable[..., Objective] = (
-            objective or import_class(config.objective, Objective) or usual
-        )
-        check_size(lambda: make_objective(make_network(config.model), config.loss))
+        if config.batch_size == "auto" and not state:
+            check_measurable(hardware)
 
-        legacy = state is not None and state.legacy_corpus
+        classes = classes_by_part(network or import_classes(config.network, Network))
+        objective = objective or next(iter(import_classes(config.objective, Objective)), None)
+        start = _read_start(config, state, list(classes.values()))
+        parts = start.model if start else Model()
+        check_config(config, classes, objective, parts)
+
+        legacy_corpus = state is not None and state.legacy_corpus
         with ranks.one_per_node_first():
-            split, shape, vocabulary, bad_files = setup.read_data(config, legacy)
-            reader = WindowReader(split.train, config.data, vocabulary)
-        fingerprints = {"corpus": split.train.fingerprint(), "valid_corpus": split.valid.fingerprint()}
-        if vocabulary:
-            texts = [*reader.texts, *vocabulary.symbols]
-            fingerprints["label"] = hashlib.sha256(hash_texts(texts).tobytes()).hexdigest()
-            tuning = config.finetune if config.start else config.finetune.model_copy(update={"model_rate": 1})
-            make_objective = partial(Supervised, task=tuning, vocabulary=vocabulary)
-            log.info("Fine-tuning %s.", config.start or "from scratch, since no checkpoint is set")
-        if state and (
-            changed := [name for name in fingerprints if fingerprints[name] != state.fingerprints[name]]
-        ):
-            raise InputError(f"{changed[0]} has changed since the run that is resumed: its utterances differ")
+            plan = plan_run(config, classes, objective, parts, hardware, legacy_corpus)
+            fingerprints = _checked_fingerprints(plan, state)
+            if not state:
+                check_not_silent(plan.split)
+                _check_first_stage(plan, parts)
+            reader = WindowReader(plan.split.train, config.data)
+            if plan.teacher_cache:
+                plan.teacher_cache.fill(plan.bad_files)
         if any(theirs != fingerprints for theirs in ranks.gather(fingerprints)):
             raise InputError("the ranks see different corpora")
 
-        hardware.seed(seed)
-        task = make_objective(make_network(config.model), config.loss)
-        augment = setup.make_augmenter(config, hardware, seed, legacy)
-        if not state:
-            check_not_silent(split)
-            seen = torch.tensor(setup.initialise(task, config, split))
-            windows = shape.windows_per_bucket(split.train.length)
-            sizes = find_batch_sizes(config.batch_size, task, augment, hardware, windows, ranks)
-            state = TrainingState({}, fingerprints, seen, sizes)
-        stepper = Stepper(task.to(hardware.device), augment, config.optim, hardware, seed, ranks)
-        if state.stepper:
-            stepper.load_state_dict(state.stepper, state.progress.phase)
-        bad_files.reasons |= state.bad_files
-        state.config, state.stepper, state.bad_files = config.model_dump(), {}, bad_files.reasons
-
-        together = setup.windows_together(min(state.batch_sizes.values()), config.model, config.loss)
-        plan = BatchPlan(split.train, shape, state.batch_sizes, together, seed)
-        budget = Budget(config.part(Limits), plan.batches_per_epoch, ranks.size * config.optim.accumulate)
-        if parent and parent.is_complete and not budget.steps_left(state.progress):
-            raise InputError(f"run {parent.folder.name} has reached {budget.describe()}: raise that limit")
-        self.config, self.state, self.split = config, state, split
-        self.trainer = Trainer(
-            state,
-            stepper,
-            plan,
-            reader,
-            Meter(state, ranks, bad_files, config.optim.max_skipped),
-            budget,
-            config.part(Intervals).filled_in(on_gpu=hardware.device.type == "cuda"),
-            ranks,
-            config.learning_rate,
-            setup.worker_count(config.num_workers, hardware),
-        )
-        self.validator: Validator | LabelValidator
-        if vocabulary:
-            self.validator = LabelValidator(
-                WindowReader(split.valid, None, vocabulary), shape, config.validation
-            )
+        augment = make_augmenter(config, hardware, seed, legacy_corpus)
+        setup = StageSetup(config, plan, classes, reader, augment, hardware, ranks, seed)
+        if state:
+            running = _resume(setup, state, parent)
         else:
-            by_speaker = config.loss.negatives_from == "speaker"
-            self.validator = Validator(
-                split.train, split.valid, shape, config.validation, by_speaker, bad_files
-            )
+            state = _new_state(plan, fingerprints, start)
+            running = setup.begin(plan.stages[0], state)
+        plan.bad_files.reasons |= state.bad_files
+        state.bad_files = plan.bad_files.reasons
+        state.config = config.model_dump()
+
+        self.config = config
+        self.state = state
+        meter = Meter(state, ranks, plan.bad_files, config.optim.max_skipped)
+        workers = worker_count(config.num_workers, hardware)
+        self.trainer = Trainer(state, setup, running, meter, config.part(Intervals), workers)
 
     def run(self, folder: Path | None, tracker: Tracker) -> Trained:
-        state, stepper, monitor = self.state, self.trainer.stepper, None
-        if self.trainer.ranks.rank == 0:
-            monitor = Monitor(state, stepper, self.validator, tracker, folder, self.config.keep_checkpoints)
+        config = self.config
+        state = self.state
+        setup = self.trainer.setup
+        monitor = None
+        if setup.ranks.rank == 0:
+            keep = config.keep_checkpoints
+            monitor = Monitor(
+                state, setup.plan.stages, config.validation, tracker, folder, keep, setup.ranks.size
+            )
             if folder:
-                write_atomically(folder / "held_out.tsv", self.split.listing())
+                write_atomically(folder / "held_out.tsv", setup.plan.split.listing())
         try:
             with StopRequest() as stop:
                 self.trainer.train(monitor, stop)
         except Stopped:
-            log.info(
-                "Stopped at step %d.%s", state.progress.step, f" To go on: resume={folder}" * bool(folder)
-            )
+            advice = f" To go on: resume={folder}" if folder else ""
+            log.info("Stopped at step %d.%s", state.progress.step, advice)
             raise
         finally:
             if monitor:
                 monitor.display.close()
-        model = stepper.result.model.eval()
-        if not (monitor and state.best):
-            return Trained(model, state.progress.step, {})
-        load_weights(stepper.result, state.best.model.numpy().tobytes())
-        return Trained(model, state.best.step, state.best.metrics)
+        assert state.best
+        return Trained(setup.read(state.best.model).model, state.best.step, state.best.metrics)
+
+
+def _read_start(config: Config, state: TrainingState | None, classes: NetworkClasses) -> ModelFile | None:
+    """The parts that the run has before its present stage."""
+    if state:
+        return None if state.model is None else parse_model_file(state.model.numpy().tobytes(), classes)
+    if not config.start:
+        return None
+    start = read_model_file(locate(config.start, config.log_dir), classes)
+    log.info("Starting from %s (step %d, sha256 %s)", config.start, start.step, start.digest[:12])
+    return start
+
+
+def _checked_fingerprints(plan: Plan, state: TrainingState | None) -> dict[str, str]:
+    fingerprints = plan.fingerprints()
+    for name, fingerprint in fingerprints.items():
+        if state and fingerprint != state.fingerprints[name]:
+            what = "frames" if name == "teacher" else "utterances"
+            raise InputError(f"{name} has changed since the run that is resumed: its {what} differ")
+    return fingerprints
+
+
+def _check_first_stage(plan: Plan, parts: Model) -> None:
+    """An objective can be too large, or not fit the model that the run starts from."""
+    first = plan.stages[0]
+    if parts.networks:
+        for stage in plan.stages:
+            if stage.gives_main_scores:
+                stage.network(parts)
+    else:
+        check_size(lambda: first.objective(parts))
+
+
+def _new_state(plan: Plan, fingerprints: dict[str, str], start: ModelFile | None) -> TrainingState:
+    seen = np.union1d(plan.split.seen, start.seen) if start else plan.split.seen
+    model = as_tensor(start.serialise()) if start else None
+    return TrainingState({}, fingerprints, torch.tensor(seen), {}, model=model)
+
+
+def _resume(setup: StageSetup, state: TrainingState, parent: RunRecord | None) -> RunningStage:
+    running = setup.resume(state)
+    progress = state.progress
+    if parent and parent.is_complete and not running.budget.steps_left(progress):
+        raise InputError(
+            f"run {parent.folder.name} has reached {running.budget.describe()}: raise that limit"
+        )
+    earlier_limits = Limits(**{name: state.config[name] for name in Limits.model_fields})
+    if name := stage_to_repeat(setup.plan.stages, progress, running.budget, earlier_limits):
+        log.info("The raised limit pays for the stages from %s on again: the run goes back to it.", name)
+        progress.go_back_to = name
+    return running
 
 
 def train(
@@ -170,17 +187,19 @@ def train(
     folder: str | PathLike[str] | None = None,
     tracker: Tracker | None = None,
     objective: type[Objective] | None = None,
-    network: type[CPC] | None = None,
+    network: NetworkClasses = None,
 ) -> Trained:
     """Train without Sacred. Checkpoints and model files go to `folder`, which `resume` then takes."""
-    parent, path = find_parent(config.resume, config.job, config.log_dir), Path(folder) if folder else None
+    parent = find_parent(config.resume, config.job, config.log_dir)
+    path = Path(folder) if folder else None
     if path:
         check_writable(path, "folder")
-        if any(path.glob("*.safetensors")) and not (parent and parent.folder.samefile(path)):
+        is_parents = parent and path.exists() and parent.folder.samefile(path)
+        if any(path.glob("*.safetensors")) and not is_parents:
             raise InputError(f"{path} holds another run: choose another folder, or set resume to it")
     with torch.random.fork_rng(devices=[]):
         training = Training(config, parent, objective, network)
-        if path and not training.trainer.ranks.rank:
+        if path and training.trainer.setup.ranks.rank == 0:
             path.mkdir(parents=True, exist_ok=True)
             write_atomically(path / "config.json", training.config.model_dump_json(indent=2).encode())
         return training.run(path, tracker or Tracker())

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cpc_speech.data.files import write_atomically
+from cpc_speech.data.system.files import write_atomically
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import BASELINES
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpc_speech.data.corpus import Corpus
-from cpc_speech.data.files import atomic, write_atomically
-from cpc_speech.data.locks import writing_to
+from cpc_speech.data.system.files import atomic, write_atomically
+from cpc_speech.data.system.locks import writing_to
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME

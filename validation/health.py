@@ -22,9 +22,8 @@ def diagnose(metrics: dict[str, float], step: int) -> str | None:
             "The model has collapsed: it gives almost the same features for any audio. "
             "Try a lower learning_rate, and check that the audio is not silent."
         )
-    if step >= STEPS_TO_LEAVE_CHANCE and metrics["loss.valid"] > 0.99 * metrics.get(
-        "loss.valid_chance", torch.inf
-    ):
+    chance = metrics.get("loss.valid_chance", torch.inf)
+    if step >= STEPS_TO_LEAVE_CHANCE and metrics["loss.valid"] > 0.99 * chance > 0:
         return (
             f"After {step} steps the held-out loss is no better than chance: the model is not learning. "
             "Check learning_rate and the audio."

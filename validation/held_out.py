@@ -2,146 +2,123 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from cpc_speech.configs.schema import ValidationSettings
-from cpc_speech.data.corpus import BadFiles
-from cpc_speech.data.loader import WindowReader
-from cpc_speech.data.plan import WindowShape
-from cpc_speech.data.sample import BATCH, draw_batches, sample_windows
-from cpc_speech.data.table import Table
-from cpc_speech.model.errors import InputError
+from cpc_speech.data.batches.sample import Sample
+from cpc_speech.model.bundle import Model
+from cpc_speech.model.features.extractor import Extractor
 from cpc_speech.model.layers.frontend import LogMel
-from cpc_speech.model.objectives.base import Inputs, Objective, add_up, as_metrics
-from cpc_speech.model.objectives.infonce import Contrastive, InfoNCE
-from cpc_speech.model.objectives.refinement import Refinement
+from cpc_speech.model.objectives.base import Objective, add_up, as_metrics
 from cpc_speech.validation.figures import Clip
 from cpc_speech.validation.health import effective_rank
-from cpc_speech.validation.speakers import SpeakerTest, speaker_pairs
+from cpc_speech.validation.speakers import SpeakerTest
 
 Autocast = Callable[[], AbstractContextManager[Any]]
-CLIPS, RANK_BATCHES = 2, 4
+CLIPS = 2
+RANK_BATCHES = 4
 MAX_EMBEDDINGS = 256
 
 
-@dataclass(frozen=True)
-class Report:
-    metrics: dict[str, float]
-
-    def describe(self) -> str:
-        f, parts = self.metrics, []
-        for name, style in (("loss", ".3f"), ("accuracy", ".1%"), ("error", ".1%")):
-            if f"{name}.valid" in f:
-                chance = f.get(f"{name}.valid_chance")
-                parts.append(
-                    f"{name} {f[f'{name}.valid']:{style}}" + (f" (chance {chance:{style}})" if chance else "")
-                )
-        text = ", ".join(parts)
-        if "speaker.accuracy" not in f:
-            return text
-        baselines = f"chance {f['speaker.chance']:.1%}, log-mel {f['speaker.logmel']:.1%}"
-        return f"{text}, speaker {f['speaker.accuracy']:.1%} ({baselines})"
+def describe(metrics: dict[str, float]) -> str:
+    """The main metrics, for the console."""
+    parts = []
+    for name, style in (("loss", ".3f"), ("accuracy", ".1%"), ("error", ".1%")):
+        if f"{name}.valid" in metrics:
+            chance = metrics.get(f"{name}.valid_chance")
+            beside = f" (chance {chance:{style}})" if chance else ""
+            parts.append(f"{name} {metrics[f'{name}.valid']:{style}}{beside}")
+    if "speaker.accuracy" in metrics:
+        baselines = f"chance {metrics['speaker.chance']:.1%}, log-mel {metrics['speaker.logmel']:.1%}"
+        parts.append(f"speaker {metrics['speaker.accuracy']:.1%} ({baselines})")
+    return ", ".join(parts)
 
 
 @contextmanager
-def _judging(objective: Objective, autocast: Autocast) -> Iterator[None]:
+def _in_eval_mode(module: nn.Module, autocast: Autocast) -> Iterator[None]:
+    """Without gradients, and in the precision of training."""
     with ExitStack() as restore, torch.no_grad(), autocast():
-        restore.callback(objective.train, objective.training)
-        objective.eval()
+        restore.callback(module.train, module.training)
+        module.eval()
         yield
 
 
-def _voice(objective: Objective, audio: Tensor) -> Tensor:
-    """Where the layer `voice` will be trained, it is scored from the start."""
-    model = objective.model
-    return model(
-        audio.to(model.device), "voice" if isinstance(objective, Refinement) else model.speaker_layer
-    )
+def _features_of(network: Extractor, layer: str | None = None) -> Callable[[Tensor], Tensor]:
+    return lambda audio: network(audio.to(network.device), layer)
 
 
-class LabelValidator:
-    """Loss and error rates on whole held-out utterances."""
-
-    def __init__(self, reader: WindowReader, shape: WindowShape, settings: ValidationSettings) -> None:
-        self.settings, self.batches = settings, list(draw_batches(reader, shape, 4 * settings.windows, BATCH))
-
-    def __call__(self, objective: Objective, autocast: Autocast) -> Report:
-        with _judging(objective, autocast):
-            columns = (
-                [x.to(objective.model.device) for x in (*b[:3], b.labels) if x is not None]
-                for b in self.batches
-            )
-            totals = [
-                objective(Inputs(audio, lengths, speakers, None, labels))
-                for audio, lengths, speakers, labels in columns
-            ]
-        return Report(as_metrics(add_up(totals), "valid"))
-
-
+@dataclass
 class Validator:
-    def __init__(
-        self,
-        train: Table,
-        valid: Table,
-        shape: WindowShape,
-        settings: ValidationSettings,
-        by_speaker: bool,
-        bad_files: BadFiles,
-    ) -> None:
-        self.settings, self.held_out = settings, sample_windows([valid], shape, settings.windows, by_speaker)
-        pairs = speaker_pairs(train, valid, settings.speakers)
-        self.speakers = SpeakerTest(pairs, settings.windows) if len(pairs) > 1 else None
-        if self.speakers:
-            bad_files.add(self.speakers.enrolled.files | self.speakers.tested.files)
-        elif settings.best == "speaker.accuracy":
-            raise InputError("validation.best=speaker.accuracy needs held-out audio of at least two speakers")
-        bad_files.add(self.held_out.files)
+    """Scores one stage's objective."""
 
-    def __call__(self, objective: Objective, autocast: Autocast) -> Report:
+    held_out: Sample
+    speakers: SpeakerTest | None
+    earlier: Model  # the parts that earlier stages trained
+    autocast: Autocast
+    checks_rank: bool
+    earlier_accuracies: dict[str, float] = field(default_factory=dict)  # which cannot change in this stage
+
+    def samples(self, objective: Objective) -> int:
+        """The audio that one validation puts through the network."""
+        network = objective.model
+        layers = {*network.layers, network.learnt_speaker_layer}
+        return self.held_out.samples + (len(layers) * self.speakers.samples if self.speakers else 0)
+
+    def __call__(self, objective: Objective) -> dict[str, float]:
         """The negatives follow from torch's seed, which the caller sets."""
-        model = objective.model
-        with _judging(objective, autocast):
-            totals = [
-                objective(Inputs(*(x.to(model.device) for x in batch))) for batch in self.held_out.batches
-            ]
-            metrics = as_metrics(add_up(totals), "valid")
-            few = replace(self.held_out, batches=self.held_out.batches[:RANK_BATCHES])
-            frames = few.frames(lambda audio: model(audio.to(model.device)))
-            if len(frames) > 1 and np.isfinite(frames).all():
-                metrics["features.effective_rank"] = effective_rank(torch.from_numpy(frames))
+        network = objective.model
+        with _in_eval_mode(objective, self.autocast):
+            totals = add_up(objective(batch.to(network.device)) for batch in self.held_out.batches)
+            metrics = as_metrics(totals, "valid")
+            if self.checks_rank:
+                metrics |= self._rank(network)
             if self.speakers:
-                metrics["speaker.accuracy"] = self.speakers.accuracy(partial(_voice, objective))
-        return Report(metrics | (self.speakers.baselines if self.speakers else {}))
+                metrics |= self._speaker_accuracies(self.speakers, network)
+        return metrics | (self.speakers.baselines if self.speakers else {})
 
-    def embeddings(self, objective: Objective, autocast: Autocast) -> tuple[np.ndarray, np.ndarray]:
-        """The mean voice of held-out windows, and their speakers."""
-        with _judging(objective, autocast):
-            means = self.held_out.frames(partial(_voice, objective)).mean(1)
+    def _rank(self, network: Extractor) -> dict[str, float]:
+        few = replace(self.held_out, batches=self.held_out.batches[:RANK_BATCHES])
+        frames = few.frames(_features_of(network))
+        if len(frames) < 2 or not np.isfinite(frames).all():
+            return {}
+        return {"features.effective_rank": effective_rank(torch.from_numpy(frames))}
+
+    def _speaker_accuracies(self, test: SpeakerTest, network: Any) -> dict[str, float]:
+        """Of the layer that is being learnt, and of every trained layer."""
+        others = [each for each in self.earlier.networks.values() if each.part != network.part]
+        if not self.earlier_accuracies:
+            for other in others:
+                self.earlier_accuracies |= {
+                    name: test.accuracy(_features_of(other, name)) for name in other.layers
+                }
+        learnt = network.learnt_speaker_layer
+        own = {name: test.accuracy(_features_of(network, name)) for name in {*network.layers, learnt}}
+        by_layer = self.earlier_accuracies | {name: own[name] for name in network.layers}
+        return {"speaker.accuracy": own[learnt]} | {
+            f"speaker.accuracy_{name}": x for name, x in by_layer.items()
+        }
+
+    def embeddings(self, objective: Objective) -> tuple[np.ndarray, np.ndarray]:
+        """The mean of each held-out window in the layer that best tells speakers, and their names."""
+        network = objective.model
+        with _in_eval_mode(objective, self.autocast):
+            means = self.held_out.frames(_features_of(network, network.speaker_layer)).mean(1)
         return means[:MAX_EMBEDDINGS], self.held_out.speakers[:MAX_EMBEDDINGS]
 
     def clips(self, objective: Objective) -> list[Clip]:
-        """The first held-out windows, with how well each step ahead is told from the clip's others."""
-        if not isinstance(objective, Contrastive):
-            return []
-        with _judging(objective, nullcontext):
-            return [_clip(objective, audio) for audio in self.held_out.audio[:CLIPS]]
-
-
-def _clip(objective: Contrastive, audio: Tensor) -> Clip:
-    model, loss = objective.model, objective.losses["main"]
-    assert isinstance(loss, InfoNCE)
-    audio = audio[None, : len(audio) // model.hop * model.hop]
-    codes = model.encode(audio.to(model.device))
-    contexts, _ = model.summarise(codes)
-    odds = loss.score(loss.predictor(contexts[0]), loss.project(codes[0])[:, None])[0].softmax(2)
-    scores = np.full(odds.shape[:2], np.nan)
-    for step, table in enumerate(odds.cpu().numpy()):
-        scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
-    features = torch.cat(contexts, 2)[0].cpu().numpy()
-    return Clip(audio[0].numpy(), LogMel()(audio)[0].numpy(), features, scores)
+        """The first held-out windows, if the objective has scores to show beside their features."""
+        network = objective.model
+        clips = []
+        with _in_eval_mode(objective, nullcontext):
+            for whole in self.held_out.clips[:CLIPS]:
+                audio = whole[: len(whole) // network.hop * network.hop]
+                scores = objective.prediction_scores(audio.to(network.device))
+                if scores is not None:
+                    features = _features_of(network)(audio[None])[0].cpu().numpy()
+                    log_mel = LogMel()(audio[None])[0].numpy()
+                    clips.append(Clip(audio.numpy(), log_mel, features, scores.cpu().numpy()))
+        return clips

@@ -9,15 +9,15 @@ import numpy as np
 from tqdm import tqdm
 
 from cpc_speech.data.corpus import Corpus
-from cpc_speech.data.files import atomic, read_lines
-from cpc_speech.data.locks import writing_to
 from cpc_speech.data.sources.columns import is_transcript_name
+from cpc_speech.data.system.files import atomic, read_lines
+from cpc_speech.data.system.locks import writing_to
 from cpc_speech.data.table import Table, hash_texts
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.objectives.supervised import Supervised
+from cpc_speech.model.recogniser import Recogniser
 from cpc_speech.model.vocabulary import Vocabulary
-from cpc_speech.validation.threads import side_by_side
+from cpc_speech.validation.threads import map_in_threads
 
 log = logging.getLogger("cpc")
 
@@ -26,7 +26,7 @@ ORIGINS = ".predicted.npy"  # for each of its lines, a hash of the audio's path 
 MAX_NAMED = 10
 
 
-def write_predictions(model: Supervised, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
+def write_predictions(model: Recogniser, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
     """Writes `predictions.tsv`. Returns the edits and the references' length, where there are references."""
     out = Path(folder)
     table = corpus.table
@@ -48,7 +48,7 @@ def write_predictions(model: Supervised, corpus: Corpus, folder: str | Path) -> 
     return _score(model.vocabulary, predictions, corpus)
 
 
-def _predict_all(model: Supervised, corpus: Corpus) -> dict[int, str]:
+def _predict_all(model: Recogniser, corpus: Corpus) -> dict[int, str]:
     """By row of the table, without the rows whose audio turns out to be bad."""
     table = corpus.table
 
@@ -59,7 +59,7 @@ def _predict_all(model: Supervised, corpus: Corpus) -> dict[int, str]:
             return error
 
     predictions = {}
-    with side_by_side(model, predict, range(len(table))) as results:
+    with map_in_threads(model, predict, range(len(table))) as results:
         bar = tqdm(results, "Predicting", len(table), leave=False, unit="utterance", delay=1, disable=None)
         for row, result in enumerate(bar):
             if isinstance(result, AudioError):

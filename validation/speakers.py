@@ -1,19 +1,23 @@
 """Speaker classification during training: of short held-out crops, across recordings where there are any."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
-from cpc_speech.data.plan import WindowShape
-from cpc_speech.data.sample import sample_windows
+from cpc_speech.data.batches.loader import WindowReader
+from cpc_speech.data.batches.plan import WindowShape
+from cpc_speech.data.batches.sample import sample_windows
 from cpc_speech.data.split import hold_out
 from cpc_speech.data.table import Table
 from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.settings import FRAME
 
-CROP, CROPS_PER_WINDOW = 32 * FRAME, 2  # longer crops leave a trained model too little to gain
+CROP = 32 * FRAME  # longer crops leave a trained model too little to gain
+CROPS_PER_WINDOW = 2
+BATCH_SIZE = 64
 
 
 def speaker_pairs(train: Table, valid: Table, limit: int) -> list[tuple[Table, Table]]:
@@ -22,9 +26,11 @@ def speaker_pairs(train: Table, valid: Table, limit: int) -> list[tuple[Table, T
         train, valid = hold_out(valid, one_in=2)  # the held-out speakers are new, so half of it enrols them
     across, within = [], []
     for name in sorted(set(train.speakers) & set(valid.speakers))[: 4 * limit]:
-        enrol, test = train[train.speaker == name], valid[valid.speaker == name]
+        enrol = train[train.speaker == name]
+        test = valid[valid.speaker == name]
         within.append((enrol, test))
-        if (elsewhere := enrol.recording != test.recording[0]).any():
+        elsewhere = enrol.recording != test.recording[0]
+        if elsewhere.any():
             across.append((enrol[elsewhere], test[test.recording == test.recording[0]]))
         if len(across) == limit:
             break
@@ -35,10 +41,15 @@ class SpeakerTest:
     """Each crop's mean features go to the speaker whose enrolled mean is nearest by cosine."""
 
     def __init__(self, pairs: list[tuple[Table, Table]], windows: int) -> None:
-        each, shape = -(-CROPS_PER_WINDOW * windows // len(pairs)), WindowShape(CROP, CROP, 0, 0)
-        self.enrolled = sample_windows([enrol for enrol, _ in pairs], shape, 2 * each, together=64)
-        self.tested = sample_windows([test for _, test in pairs], shape, each, together=64)
+        each = math.ceil(CROPS_PER_WINDOW * windows / len(pairs))
+        shape = WindowShape(CROP, CROP, 0, 0)
+        enrolling = [WindowReader(enrol) for enrol, _ in pairs]
+        testing = [WindowReader(test) for _, test in pairs]
+        self.enrolled = sample_windows(enrolling, shape, 2 * each, batch_size=BATCH_SIZE)
+        self.tested = sample_windows(testing, shape, each, batch_size=BATCH_SIZE)
         self.names = np.unique(self.enrolled.speakers)
+        self.samples = self.enrolled.samples + self.tested.samples
+        self.problems = self.enrolled.problems | self.tested.problems
 
     def accuracy(self, features: Callable[[Tensor], Tensor]) -> float:
         enrolled, tested = (sample.frames(features).mean(1) for sample in (self.enrolled, self.tested))

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing, contextmanager
 import torch
 from torch import nn
 
-from cpc_speech.data.parallel import Result, Task, read_ahead
-from cpc_speech.model.features import evaluating
+from cpc_speech.data.system.parallel import Result, Task, read_ahead
+from cpc_speech.model.features.inference import device_of, evaluating
 
 GPU_THREADS = 4  # each holds an input on the device
 
@@ -21,12 +21,13 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def side_by_side(
+def map_in_threads(
     model: nn.Module, work: Callable[[Task], Result], tasks: Sequence[Task]
 ) -> Iterator[Iterator[Result]]:
     """Like `map`, with the model evaluating. Meanwhile the caller has one worker's share of the threads."""
     threads = torch.get_num_threads()
-    workers = max(1, min(threads, len(tasks), threads if next(model.buffers()).is_cpu else GPU_THREADS))
+    most = threads if device_of(model).type == "cpu" else min(threads, GPU_THREADS)
+    workers = max(1, min(most, len(tasks)))
 
     def in_worker(task: Task) -> Result:
         torch.set_num_threads(threads // workers)

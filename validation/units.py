@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from cpc_speech.configs.schema import UnitsSettings
+from cpc_speech.configs.commands import UnitsSettings
 from cpc_speech.data.corpus import Corpus
-from cpc_speech.data.files import atomic, write_atomically
-from cpc_speech.data.locks import writing_to
 from cpc_speech.data.phones import UNLABELLED, Alignments
 from cpc_speech.data.silence import silent_frames_of
+from cpc_speech.data.system.files import atomic, write_atomically
+from cpc_speech.data.system.locks import writing_to
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.clustering import kmeans, nearest

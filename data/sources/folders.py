@@ -9,10 +9,10 @@ import numpy as np
 
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.entry import is_audio, stem
-from cpc_speech.data.files import find_files, read_fields
 from cpc_speech.data.sources.listing import Listing, NotAManifest, as_text
 from cpc_speech.data.sources.manifests import read_manifest, refuse_packed
 from cpc_speech.data.sources.paths import speaker_depths, subset_kind
+from cpc_speech.data.system.files import find_files, read_fields
 from cpc_speech.data.table import TEXT
 from cpc_speech.model.errors import InputError
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from cpc_speech.data.entry import format_rank, is_audio, stem
-from cpc_speech.data.files import find_files
 from cpc_speech.data.sources.listing import Listing, NotAManifest, as_text
+from cpc_speech.data.system.files import find_files
 
 FILES_TO_TRY = 100
 ROOT_PLACEHOLDER = re.compile(r"^(\$\w+|\$?\{\w+\})/")  # SpeechBrain's {data_root}

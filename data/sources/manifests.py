@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.entry import is_audio, stem
-from cpc_speech.data.files import read_fields, read_lines
 from cpc_speech.data.sources.columns import find_columns, interpret
 from cpc_speech.data.sources.formats.delimited import (
     DELIMITERS,
@@ -22,6 +21,7 @@ from cpc_speech.data.sources.formats.headerless import read_headerless
 from cpc_speech.data.sources.formats.json_files import read_json
 from cpc_speech.data.sources.listing import Listing, NotAManifest, as_text
 from cpc_speech.data.sources.locating import locate_by_id, locate_by_path
+from cpc_speech.data.system.files import read_fields, read_lines
 from cpc_speech.model.errors import InputError
 
 LINES_TO_RECOGNISE = 30

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from cpc_speech.configs.data import DataSettings, is_suffix
-from cpc_speech.data.files import read_lines
 from cpc_speech.data.sources.formats.transcript_lists import read_transcript_list
 from cpc_speech.data.sources.manifests import refuse_packed
 from cpc_speech.data.sources.names import UtteranceNames
+from cpc_speech.data.system.files import read_lines
 from cpc_speech.data.table import TEXT, Table
 from cpc_speech.model.errors import InputError
 

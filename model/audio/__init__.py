@@ -4,12 +4,20 @@ libsndfile reads the files whose header gives their exact length, a window at a 
 decodes all others from their start, and their length is what decodes (`compressed`).
 """
 
-from .compressed import estimate_seconds
-from .errors import AudioError, File
-from .exact import MAX_MISSING_SECONDS, Header, can_seek, read_header
-from .flaws import FLAW_REASONS, Flaw, find_flaw
-from .reading import Decoder, read_audio
-from .samples import BLOCK, MIXED, Mixer, check_rate, check_samples, to_16_bits, to_model_rate
+from cpc_speech.model.audio.compressed import estimate_seconds
+from cpc_speech.model.audio.errors import AudioError, File
+from cpc_speech.model.audio.exact import MAX_MISSING_SECONDS, Header, can_seek, read_header
+from cpc_speech.model.audio.flaws import FLAW_REASONS, Flaw, find_flaw
+from cpc_speech.model.audio.reading import Decoder, read_audio
+from cpc_speech.model.audio.samples import (
+    BLOCK,
+    MIXED,
+    Mixer,
+    check_rate,
+    check_samples,
+    to_16_bits,
+    to_model_rate,
+)
 
 __all__ = [
     "BLOCK",

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import soundfile
 
-from .errors import OVERLONG, AudioError, File
-from .samples import CHUNK
+from cpc_speech.model.audio.errors import OVERLONG, AudioError, File
+from cpc_speech.model.audio.samples import CHUNK
 
 UNKNOWN_FRAMES = 2**62  # and above: libsndfile found no length
 SAMPLE_TYPES = {"u8": "u1", "s16": "i2", "s32": "i4", "s64": "i8", "flt": "f4", "dbl": "f8"}

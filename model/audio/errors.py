@@ -6,7 +6,7 @@ from os import PathLike
 
 import soundfile
 
-from ..errors import InputError
+from cpc_speech.model.errors import InputError
 
 File = str | PathLike[str]
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 import soundfile
 
-from ..settings import SAMPLE_RATE
-from .compressed import UNKNOWN_FRAMES, estimate_seconds
-from .containers import UNKNOWN_SIZE
-from .errors import OVERLONG, TRUNCATED, AudioError, File, naming_file
-from .samples import CHUNK, check_rate, check_samples, select_channel, to_model_rate
+from cpc_speech.model.audio.compressed import UNKNOWN_FRAMES, estimate_seconds
+from cpc_speech.model.audio.containers import UNKNOWN_SIZE
+from cpc_speech.model.audio.errors import OVERLONG, TRUNCATED, AudioError, File, naming_file
+from cpc_speech.model.audio.samples import CHUNK, check_rate, check_samples, select_channel, to_model_rate
+from cpc_speech.model.settings import SAMPLE_RATE
 
 QUIETEST = 2.0**-15
 # A file that is cut short is read all the same if it lacks no more than both of these.

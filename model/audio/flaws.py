@@ -6,10 +6,11 @@ from typing import BinaryIO
 
 import soundfile
 
+from cpc_speech.model.audio.compressed import estimate_seconds
+from cpc_speech.model.audio.errors import OVERLONG, TRUNCATED, AudioError, File
+from cpc_speech.model.audio.exact import is_little, missing_seconds, open_exact
+
 from . import containers
-from .compressed import estimate_seconds
-from .errors import OVERLONG, TRUNCATED, AudioError, File
-from .exact import is_little, missing_seconds, open_exact
 
 
 class Flaw(IntEnum):

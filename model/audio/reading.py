@@ -9,12 +9,12 @@ import numpy as np
 import soundfile
 import soxr
 
-from ..settings import SAMPLE_RATE
-from .compressed import container_name, decode_chunks, open_stream, stated_seconds
-from .errors import TRUNCATED, AudioError, File, naming_file
-from .exact import Header, open_exact, read_header, read_span
-from .flaws import FLAW_REASONS, Flaw, find_flaw
-from .samples import BLOCK, CHUNK, MIXED, Mixer, check_rate, select_channel, to_16_bits
+from cpc_speech.model.audio.compressed import container_name, decode_chunks, open_stream, stated_seconds
+from cpc_speech.model.audio.errors import TRUNCATED, AudioError, File, naming_file
+from cpc_speech.model.audio.exact import Header, open_exact, read_header, read_span
+from cpc_speech.model.audio.flaws import FLAW_REASONS, Flaw, find_flaw
+from cpc_speech.model.audio.samples import BLOCK, CHUNK, MIXED, Mixer, check_rate, select_channel, to_16_bits
+from cpc_speech.model.settings import SAMPLE_RATE
 
 EXACT_PIECE = 512 * BLOCK
 

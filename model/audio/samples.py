@@ -5,8 +5,8 @@ import math
 import numpy as np
 import soxr
 
-from ..errors import InputError
-from ..settings import SAMPLE_RATE
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.settings import SAMPLE_RATE
 
 MIXED = -1  # in place of a channel's number: the average of all channels
 MIN_RATE = 4000

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .winograd import ReluConv
+from cpc_speech.model.layers.winograd import ReluConv
 
 FEW_MULTIPLICATIONS = 400_000_000
 
@@ -15,14 +15,15 @@ def convolve(
     """`weight` is `[outputs, kernel, inputs]`."""
     # A convolution is planned anew for each length, which for one short input costs more than it saves.
     if len(x) == 1 and x.shape[1] // stride * weight.numel() < FEW_MULTIPLICATIONS:
-        x, span = F.pad(x, (0, 0, padding, padding)), (weight.shape[1] - 1) * dilation
+        x = F.pad(x, (0, 0, padding, padding))
+        span = (weight.shape[1] - 1) * dilation
         taps = [x[:, at : at - span or None : stride] for at in range(0, span + 1, dilation)]
         return F.linear(torch.cat(taps, 2), weight.flatten(1), bias)
     # As an image, so that the channels can stay last.
-    image, kernel = (y[:, None].permute(0, 3, 1, 2) for y in (x, weight))
-    return (
-        F.conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation)).permute(0, 2, 3, 1).squeeze(1)
-    )
+    image = x[:, None].permute(0, 3, 1, 2)
+    kernel = weight[:, None].permute(0, 3, 1, 2)
+    output = F.conv2d(image, kernel, bias, (1, stride), (0, padding), (1, dilation))
+    return output.permute(0, 2, 3, 1).squeeze(1)
 
 
 class StridedConv(nn.Module):
@@ -33,7 +34,8 @@ class StridedConv(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int, first: bool) -> None:
         super().__init__()
-        self.stride, self.first = stride, first
+        self.stride = stride
+        self.first = first
         bound = (2 * stride * inputs) ** -0.5  # as in nn.Conv1d
         self.weight = nn.Parameter(torch.empty(outputs, 2 * stride, inputs).uniform_(-bound, bound))
         self.bias = nn.Parameter(torch.zeros(outputs))
@@ -41,7 +43,6 @@ class StridedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.first and x.is_cpu and (self.training or x.dtype != torch.float32):
             return ReluConv.apply(x, self.weight, self.bias)
-        y = convolve(
-            x if self.first else x.relu(), self.weight, self.bias, self.stride, (self.stride + 1) // 2
-        )
+        padding = (self.stride + 1) // 2
+        y = convolve(x if self.first else x.relu(), self.weight, self.bias, self.stride, padding)
         return y[:, :-1] if self.stride == 1 else y

@@ -2,14 +2,14 @@
 
 from torch import Tensor, nn
 
-from ..settings import ModelSettings
-from .convolution import StridedConv
+from cpc_speech.model.layers.convolution import StridedConv
+from cpc_speech.model.networks.settings import CPCSettings
 
 
 class Encoder(nn.Module):
     """`[batch, time, channels]` to `[batch, positions, width]`: the paper's g_enc."""
 
-    def __init__(self, inputs: int, settings: ModelSettings) -> None:
+    def __init__(self, inputs: int, settings: CPCSettings) -> None:
         super().__init__()
         width = settings.width
         self.layers = nn.ModuleList(

@@ -1,11 +1,13 @@
-"""Front ends: `[batch, samples]` to standardised `[batch, time, channels]`, in float32."""
+"""CPC's front ends: `[batch, samples]` to standardised `[batch, time, channels]`, in float32."""
 
 import torch
 from torch import Tensor, nn
-from torchaudio.transforms import MelSpectrogram
+from torchaudio.functional import melscale_fbanks
 
-from ..settings import FRAME, MEL_WINDOW, MELS, SAMPLE_RATE, ModelSettings
-from .spectrum import BANDS, CentredCepstra, Power, cosine_basis
+from cpc_speech.model.layers.masks import frame_masks
+from cpc_speech.model.layers.spectrum import BINS, NYQUIST, NormalisedCepstra, Spectrogram, cosine_basis
+from cpc_speech.model.networks.settings import CPCSettings
+from cpc_speech.model.settings import MELS, SAMPLE_RATE
 
 
 class Frontend(nn.Module):
@@ -14,6 +16,7 @@ class Frontend(nn.Module):
     mean: Tensor
     deviation: Tensor
     floor = 0.25  # of the largest deviation: bands that telephone speech leaves empty must not be blown up
+    streams = True
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -36,7 +39,7 @@ class Frontend(nn.Module):
 
 
 class Waveform(Frontend):
-    def __init__(self, settings: ModelSettings) -> None:
+    def __init__(self, settings: CPCSettings) -> None:
         super().__init__(1)
 
     def measure(self, audio: Tensor) -> Tensor:
@@ -44,36 +47,44 @@ class Waveform(Frontend):
 
 
 class LogMel(Frontend):
-    """Frame t is a 25 ms window centred on the audio from 10t to 10t + 10 ms."""
+    """With HTK's filters, as the usual log-mel and MFCC baselines have them."""
 
-    def __init__(self, settings: ModelSettings | None = None) -> None:
+    filters: Tensor
+
+    def __init__(self, settings: CPCSettings | None = None) -> None:
         super().__init__(MELS)
-        self.mel_floor = (settings or ModelSettings()).mel_floor
+        self.mel_floor = (settings or CPCSettings()).mel_floor
+        self.spectrogram = Spectrogram()
         with torch.device("cpu"):  # torchaudio looks at its filters' values, which "meta" does not have
-            self.mel = MelSpectrogram(SAMPLE_RATE, MEL_WINDOW, hop_length=FRAME, n_mels=MELS, center=False)
-
-        self.power = Power()
+            filters = melscale_fbanks(BINS, 0, NYQUIST, MELS, SAMPLE_RATE)
+        self.register_buffer("filters", filters, persistent=False)
 
     def measure(self, audio: Tensor) -> Tensor:
-        return (self.power(audio) @ self.mel.mel_scale.fb + self.mel_floor).log()
+        return (self.spectrogram(audio) @ self.filters + self.mel_floor).log()
 
 
 class Centred(Frontend):
-    """It looks at the whole utterance, and needs no statistics of the corpus."""
+    """Mean-normalised cepstra. They depend on the whole utterance, and need no statistics of the corpus."""
 
-    def __init__(self, settings: ModelSettings) -> None:
-        super().__init__(min(settings.cepstra or BANDS, BANDS))
-        self.power, self.cepstra = Power(), CentredCepstra(self.channels)
+    streams = False
+
+    def __init__(self, settings: CPCSettings) -> None:
+        bands = NormalisedCepstra.BANDS
+        super().__init__(min(settings.cepstra or bands, bands))
+        self.normalise_over = settings.normalise_over
+        self.spectrogram = Spectrogram(remove_offset=settings.normalise_over == "speech")
+        self.cepstra = NormalisedCepstra(self.channels)
 
     def forward(self, audio: Tensor) -> Tensor:
-        return self.cepstra(self.power(audio))
+        power = self.spectrogram(audio)
+        return self.cepstra(power, frame_masks(power, self.normalise_over))
 
     def calibrate(self, clips: list[Tensor]) -> None:
         pass
 
 
 class Cepstra(Frontend):
-    """The first cosine coefficients of standardised log-mels: the envelope, without the harmonics."""
+    """The first cosine coefficients of log-mels: the spectral envelope, without the harmonics."""
 
     basis: Tensor
     floor = 0.01

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..errors import InputError
-from ..settings import HEADS, LossSettings
-from .blocks import Block, normalise
-from .dropout import dropout
+from cpc_speech.model.errors import InputError
+from cpc_speech.model.layers.blocks import Block, layer_norm
+from cpc_speech.model.layers.dropout import dropout
+from cpc_speech.model.objectives.settings import LossSettings
+from cpc_speech.model.settings import HEADS
 
 
 class LinearPredictor(nn.Module):
@@ -17,14 +18,12 @@ class LinearPredictor(nn.Module):
 
     def __init__(self, dim: int, target_dim: int, settings: LossSettings) -> None:
         super().__init__()
-        self.steps, self.rate = (
-            settings.steps,
-            0.0 if "transformer" in settings.predictor else settings.dropout,
-        )
+        self.steps = settings.steps
+        self.rate = 0.0 if "transformer" in settings.predictor else settings.dropout
         self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
-        predictions = self.maps(dropout(context, self.rate * self.training))
+        predictions = self.maps(dropout(context, self.rate, self.training))
         return predictions.unflatten(2, (self.steps, -1)).transpose(1, 2)
 
 
@@ -33,13 +32,19 @@ class ConvolutionPredictor(nn.Module):
 
     def __init__(self, dim: int, target_dim: int, settings: LossSettings) -> None:
         super().__init__()
-        self.block, self.maps = Block(dim, number=2), LinearPredictor(dim, target_dim, settings)
+        self.block = Block(dim, number=2)
+        self.maps = LinearPredictor(dim, target_dim, settings)
 
     def forward(self, context: Tensor) -> Tensor:
-        return self.maps(normalise(context + self.block(F.pad(context, (0, 0, 2 * self.block.dilation, 0)))))
+        padded = F.pad(context, (0, 0, 2 * self.block.dilation, 0))
+        return self.maps(layer_norm(context + self.block(padded)))
 
 
-class StackedLinear(nn.Module):
+class Stacked(nn.Module):
+    """Several layers in one: the first axis of each parameter counts them, so none is a single matrix."""
+
+
+class StackedLinear(Stacked):
     """`count` linear layers, applied to `[count, rows, inputs]` in one batched product."""
 
     def __init__(self, count: int, inputs: int, outputs: int, bias: bool = True) -> None:
@@ -52,7 +57,7 @@ class StackedLinear(nn.Module):
         return x @ self.weight if self.bias is None else torch.baddbmm(self.bias, x, self.weight)
 
 
-class StackedNorm(nn.Module):
+class StackedNorm(Stacked):
     def __init__(self, count: int, dim: int) -> None:
         super().__init__()
         self.gain = nn.Parameter(torch.ones(count, 1, dim))
@@ -67,7 +72,8 @@ def _relative_scores(query: Tensor, positions: Tensor) -> Tensor:
 
     `positions` is `[layers, width, distances]`, farthest first. The farthest stands for all beyond it.
     """
-    time, (layers, width, known) = query.shape[1], positions.shape
+    time = query.shape[1]
+    layers, width, known = positions.shape
     columns = torch.arange(known - time, known + 1, device=query.device).clamp(0, known - 1)
     products = (query.view(layers, -1, width) @ positions[..., columns]).view(len(query), -1)
     # Rows that are one column too long slip by one each when they are read as a square.
@@ -79,15 +85,17 @@ def _causal_attention(
 ) -> Tensor:
     if positions is None and not (query.is_cpu and rate):  # with dropout, the CPU has no fused kernel
         return F.scaled_dot_product_attention(query, key, value, dropout_p=rate, is_causal=True)
-    shape, (time, width) = query.shape, query.shape[2:]
-    query, bias = query.flatten(0, 1), query.new_full((time, time), -torch.inf).triu(1)
+    shape = query.shape
+    time, width = shape[2:]
+    query = query.flatten(0, 1)
+    bias = query.new_full((time, time), -torch.inf).triu(1)
     if positions is not None:
         bias = bias + _relative_scores(query, positions * width**-0.5)
     scores = torch.baddbmm(bias, query, key.flatten(0, 1).mT, alpha=width**-0.5)
     return (dropout(scores.softmax(2), rate) @ value.flatten(0, 1)).view(shape)
 
 
-class StackedTransformerLayer(nn.Module):
+class StackedTransformerLayer(Stacked):
     """`count` causal transformer layers on one input. Returns `[count, batch * time, dim]`.
 
     With relative positions they are CPC_audio's, with no bias in the attention and no dropout on its sums.
@@ -97,17 +105,18 @@ class StackedTransformerLayer(nn.Module):
         super().__init__()
         if dim % HEADS:
             raise InputError(f"a transformer predictor needs a context whose width is a multiple of {HEADS}")
-        self.count, self.rate = count, settings.dropout
-        stock, width = not settings.positions, dim // HEADS
-        self.qkv, self.output = (
-            StackedLinear(count, dim, 3 * dim, stock),
-            StackedLinear(count, dim, dim, stock),
-        )
+        self.count = count
+        self.rate = settings.dropout
+        stock = not settings.positions
+        width = dim // HEADS
+        self.qkv = StackedLinear(count, dim, 3 * dim, bias=stock)
+        self.output = StackedLinear(count, dim, dim, bias=stock)
         vectors = torch.empty(count, width, settings.positions).uniform_(-(width**-0.5), width**-0.5)
         self.positions = None if stock else nn.Parameter(vectors)
         self.expand = StackedLinear(count, dim, settings.feedforward)
         self.contract = StackedLinear(count, settings.feedforward, dim)
-        self.norm1, self.norm2 = StackedNorm(count, dim), StackedNorm(count, dim)
+        self.norm1 = StackedNorm(count, dim)
+        self.norm2 = StackedNorm(count, dim)
 
     def forward(self, context: Tensor) -> Tensor:
         _, time, dim = context.shape
@@ -115,7 +124,7 @@ class StackedTransformerLayer(nn.Module):
         x = context.flatten(0, 1).expand(self.count, -1, -1)
         query, key, value = self.qkv(x).view(-1, time, 3, HEADS, dim // HEADS).permute(2, 0, 3, 1, 4)
         attended = _causal_attention(query, key, value, rate, self.positions).transpose(1, 2).reshape(x.shape)
-        residual_rate = rate * (self.positions is None)
+        residual_rate = rate if self.positions is None else 0.0
         x = self.norm1(x + dropout(self.output(attended), residual_rate))
         fed = self.contract(dropout(self.expand(x).relu_(), rate))
         return self.norm2(x + dropout(fed, residual_rate))

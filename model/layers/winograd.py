@@ -18,7 +18,8 @@ def _two_taps(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """From an odd number of rows to one fewer. Also returns the two differences."""
     middle = x[1::2]
-    before, after = x[:-1:2] - middle, x[2::2] - middle
+    before = x[:-1:2] - middle
+    after = x[2::2] - middle
     y = x.new_empty(len(x) - 1, a.shape[1])
     if bias is None:
         torch.mm(middle, both, out=y[::2])
@@ -37,7 +38,8 @@ class ReluConv(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         batch, time, inputs = x.shape
         stride = weight.shape[1] // 2
-        positions, start = time // stride, (stride + 1) // 2
+        positions = time // stride
+        start = (stride + 1) // 2
         # The windows lie end to end with their padding, each an even number of rows.
         rows = positions + 2 - positions % 2
         folded = x.new_empty(batch * rows + 1, stride * inputs)
@@ -55,7 +57,8 @@ class ReluConv(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:  # type: ignore[override]
         rectified, middle, before, after, a, b, both = ctx.saved_tensors
-        (batch, time, inputs), (_, positions, outputs) = rectified.shape, gradient.shape
+        batch, time, inputs = rectified.shape
+        _, positions, outputs = gradient.shape
         d_y = gradient.new_empty(2 * len(middle) + 1, outputs)
         by_window = d_y[1:].view(batch, -1, outputs)
         by_window[:, :positions] = gradient

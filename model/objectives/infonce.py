@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ..cpc import CPC
-from ..layers.predictors import PREDICTORS
-from ..settings import LossSettings
-from .base import Inputs, Objective, Totals, mean, total
+from cpc_speech.model.layers.predictors import PREDICTORS
+from cpc_speech.model.networks.cpc import CPC
+from cpc_speech.model.objectives.base import Inputs, Objective, ParameterGroup, Totals, mean, total
+from cpc_speech.model.objectives.settings import LossSettings
 
 # The rows of the sums that the loss returns. Each has one column per predicted step.
 COUNT, LOSS, CORRECT, CHANCE_LOSS, CHANCE_CORRECT = range(5)
@@ -42,7 +42,8 @@ class InfoNCE(nn.Module):
     def __init__(self, context_dim: int, width: int, settings: LossSettings) -> None:
         super().__init__()
         assert isinstance(settings.offset, int), "resolved by LossSettings.branches"
-        self.settings, self.nearest = settings, settings.offset + 1
+        self.settings = settings
+        self.nearest = settings.offset + 1  # positions from a context to its first target
         self.project = nn.Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
         self.predictor = PREDICTORS[settings.predictor](context_dim, settings.target_dim or width, settings)
 
@@ -53,7 +54,8 @@ class InfoNCE(nn.Module):
 
     def _draw(self, targets: Tensor, valid: Tensor, speakers: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The candidates, each pool's size, and the slot that each position takes as a positive."""
-        (batch, time), steps = valid.shape, self.settings.steps
+        batch, time = valid.shape
+        steps = self.settings.steps
         rows = torch.arange(batch, device=valid.device)
         pools = {"window": rows, "speaker": speakers, "batch": torch.zeros_like(rows)}
         count = min(self.settings.negatives + 1, batch * time)
@@ -73,11 +75,16 @@ class InfoNCE(nn.Module):
         times = torch.arange(time, device=z.device)
         ahead = times[self.nearest :].unfold(0, origins, 1)  # [steps, origins]: each target's time
         valid = times < lengths[:, None]
-        targets, predictions = self.project(z), self.predictor(context[:, :origins]).contiguous()
-        own, positions = self.score(predictions, targets[:, None]), ahead.expand(batch, -1, -1)[..., None]
+        targets = self.project(z)
+        predictions = self.predictor(context[:, :origins]).contiguous()
+        own = self.score(predictions, targets[:, None])  # against every position of the same window
+        positions = ahead.expand(batch, -1, -1)[..., None]
 
         if self.settings.negatives_from == "window" and self.settings.negatives + 1 >= time:
-            scores, size, slot = own.float(), lengths, positions  # the whole window competes
+            # The whole window competes.
+            scores = own.float()
+            size = lengths
+            slot = positions
         else:
             candidates, size, slots = self._draw(targets, valid, speakers)
             slot = slots.gather(2, positions)
@@ -98,7 +105,8 @@ class InfoNCE(nn.Module):
 
 def name_sums(branches: dict[str, Tensor]) -> Totals:
     """Each branch counts equally. Accuracies per predicted step are the main branch's."""
-    main, summed = branches["main"], {name: sums.sum(1) for name, sums in branches.items()}
+    main = branches["main"]
+    summed = {name: sums.sum(1) for name, sums in branches.items()}
     count = summed["main"][COUNT].detach()
     shares = [mean(total(sums, sums[COUNT].expand_as(sums))) for sums in summed.values()]
     pooled = torch.stack(shares).mean(0) * count
@@ -113,14 +121,42 @@ def name_sums(branches: dict[str, Tensor]) -> Totals:
 class Contrastive(Objective):
     """InfoNCE on each branch: contexts, from the augmented audio if there is any, predict the codes."""
 
+    model: CPC
+    settings: LossSettings
+
     def __init__(self, model: CPC, settings: LossSettings) -> None:
         super().__init__(model, settings)
-        sizes, losses = model.settings.branches, settings.branches(model.settings).items()
-        self.losses = nn.ModuleDict({n: InfoNCE(sizes[n].context_dim, sizes[n].width, s) for n, s in losses})
+        self.losses = nn.ModuleDict()
+        for name, loss in settings.branches(model.settings).items():
+            branch = model.settings.branches[name]
+            self.losses[name] = InfoNCE(branch.context_dim, branch.width, loss)
+
+    def parameter_groups(self) -> list[ParameterGroup]:
+        return [
+            ParameterGroup("encoder", [self.model.encoders]),
+            ParameterGroup("context", [self.model.contexts]),
+            *super().parameter_groups(),
+        ]
 
     def forward(self, batch: Inputs) -> Totals:
-        model, lengths = self.model, batch.lengths // self.model.hop
-        codes = model.encode(batch.audio)
-        contexts, _ = model.summarise(codes if batch.augmented is None else model.encode(batch.augmented))
-        branches = zip(self.losses.items(), codes, contexts, strict=True)
-        return name_sums({name: loss(z, c, lengths, batch.speakers) for (name, loss), z, c in branches})
+        codes = self.model.encode(batch.audio)
+        heard_codes = codes if batch.augmented is None else self.model.encode(batch.augmented)
+        contexts, _ = self.model.summarise(heard_codes)
+        lengths = batch.lengths // self.model.hop
+        sums = {}
+        for (name, loss), z, context in zip(self.losses.items(), codes, contexts, strict=True):
+            sums[name] = loss(z, context, lengths, batch.speakers)
+        return name_sums(sums)
+
+    def prediction_scores(self, audio: Tensor) -> Tensor | None:
+        """`[steps ahead, positions]`: how well each position is told from the clip's others."""
+        loss = self.losses["main"]
+        assert isinstance(loss, InfoNCE)
+        codes = self.model.encode(audio[None])
+        contexts, _ = self.model.summarise(codes)
+        targets = loss.project(codes[0])[:, None]
+        probabilities = loss.score(loss.predictor(contexts[0]), targets)[0].softmax(2)
+        scores = torch.full_like(probabilities[..., 0], torch.nan)
+        for step, table in enumerate(probabilities):
+            scores[step, loss.nearest + step :] = table.diagonal(loss.nearest + step)
+        return scores

@@ -14,11 +14,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
+from cpc_speech.configs.commands import AbxSettings
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.configs.schema import AbxSettings
 from cpc_speech.data.corpus import Corpus
-from cpc_speech.data.parallel import cores, read_ahead
 from cpc_speech.data.phones import Alignments
+from cpc_speech.data.system.parallel import cores, read_ahead
 from cpc_speech.data.table import number_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.validation.abx.blocks import Block, Group, count_triples, items_used, make_blocks

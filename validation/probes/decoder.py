@@ -48,5 +48,5 @@ def reconstruction_errors(rebuilt: np.ndarray, log_mel: np.ndarray) -> dict[str,
 
 def to_audio(log_mel: np.ndarray) -> np.ndarray:
     """Griffin-Lim on the least-squares spectrum."""
-    power = torch.from_numpy(log_mel).exp() @ torch.linalg.pinv(LogMel().mel.mel_scale.fb)
+    power = torch.from_numpy(log_mel).exp() @ torch.linalg.pinv(LogMel().filters)
     return GriffinLim(MEL_WINDOW, hop_length=FRAME)(power.clamp(min=0).T).numpy()

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from cpc_speech.configs.commands import ProbeSettings
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.configs.schema import ProbeSettings
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.phones import Alignments
 from cpc_speech.model.errors import InputError

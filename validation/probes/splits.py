@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpc_speech.configs.schema import ProbeSettings
+from cpc_speech.configs.commands import ProbeSettings
 from cpc_speech.data.sources.manifests import read_ids
 from cpc_speech.data.table import Table, number_texts, rank_within
 from cpc_speech.model.errors import InputError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cpc_speech.configs.schema import ProbeSettings
+from cpc_speech.configs.commands import ProbeSettings
 from cpc_speech.data.phones import UNLABELLED, Alignments
 from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.errors import InputError

@@ -1,18 +1,19 @@
 """Features that need no training, to stand beside a model's."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torchaudio.functional import create_dct
 
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.table import Table
-from cpc_speech.model.cpc import CPC
-from cpc_speech.model.features import Extractor
-from cpc_speech.model.layers.frontend import LogMel
-from cpc_speech.model.settings import FRAME, MEL_REACH, MELS
+from cpc_speech.model.bundle import Model
+from cpc_speech.model.features.extractor import Extractor
+from cpc_speech.model.layers.frontend import Cepstra, LogMel
+from cpc_speech.model.networks.base import Network
+from cpc_speech.model.settings import FRAME, MEL_REACH
 from cpc_speech.model.storage import digest
 from cpc_speech.validation.sources.base import FeatureSource, Result, Use
 from cpc_speech.validation.sources.network import NetworkSource
@@ -22,14 +23,20 @@ BASELINES = ("logmel", "mfcc", "standardised_mfcc")
 
 
 class LogMelFeatures(Extractor):
-    hop, reach = FRAME, (MEL_REACH, MEL_REACH)
+    hop = FRAME
+    reach = (MEL_REACH, MEL_REACH)
+    layers = ("features",)
+    streams = True
 
     def __init__(self) -> None:
         super().__init__()
-        self.mel = LogMel()
+        self.log_mel = LogMel()
 
-    def encode(self, audio: Tensor) -> list[Tensor]:
-        return [self.mel(audio)]
+    def measure(self, audio: Tensor) -> Tensor:
+        return self.log_mel(audio)
+
+    def next_frames(self, audio: Tensor, positions: slice, layer: str, state: Any) -> tuple[Tensor, Any]:
+        return self.measure(audio)[:, positions], None
 
 
 class MFCC(LogMelFeatures):
@@ -37,11 +44,15 @@ class MFCC(LogMelFeatures):
 
     reach = (MEL_REACH + FRAME, MEL_REACH + FRAME)
 
-    def encode(self, audio: Tensor) -> list[Tensor]:
-        cepstra = self.mel(audio) @ create_dct(CEPSTRA, MELS, "ortho").to(audio.device)
+    def __init__(self) -> None:
+        super().__init__()
+        self.cepstra = Cepstra(CEPSTRA)
+
+    def measure(self, audio: Tensor) -> Tensor:
+        cepstra = self.cepstra(self.log_mel(audio))
         before = torch.cat([cepstra[:, :1], cepstra[:, :-1]], 1)
         after = torch.cat([cepstra[:, 1:], cepstra[:, -1:]], 1)
-        return [cepstra, (after - before) / 2, after - 2 * cepstra + before]
+        return torch.cat([cepstra, (after - before) / 2, after - 2 * cepstra + before], 2)
 
 
 def standardise(frames: np.ndarray) -> np.ndarray:
@@ -73,18 +84,11 @@ def baseline(name: str) -> NetworkSource:
 def baselines(source: FeatureSource, seed: int = 0) -> dict[str, FeatureSource]:
     """With the source's own network untrained, if it is one of ours."""
     found: dict[str, FeatureSource] = {name: baseline(name) for name in BASELINES}
-    if not isinstance(source, NetworkSource) or not isinstance(model := source.extractor, CPC):
+    if not isinstance(source, NetworkSource) or not isinstance(source.network, Network):
         return found
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        untrained = type(model)(model.settings)
-    statistics = {name: x for name, x in model.named_buffers() if name.startswith(("frontend.", "cepstra."))}
-    untrained.load_state_dict(statistics, strict=False)
-    if model.settings.student_layers:  # random components of the right scale
-        voice, weights = untrained.voice, model.voice.weights.cpu()
-        centre = (weights * (means := model.voice.means.cpu())).sum(0)
-        voice.variances[:] = (weights * (model.voice.variances.cpu() + (means - centre).square())).sum(0)
-        voice.means.mul_(voice.variances.sqrt()).add_(centre)
-    twin = NetworkSource(untrained.eval().to(model.device), source.layer)
+        untrained = Model([source.network.untrained()]).eval()
+    twin = NetworkSource(untrained, source.layer)
     twin.identity = {"name": "untrained", "sha256": digest(untrained), "layer": source.layer}
     return {"untrained": twin, **found}

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import evaluating, in_pieces
+from cpc_speech.model.features.inference import evaluating
+from cpc_speech.model.features.pieces import in_pieces
 from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 from cpc_speech.model.storage import weights_digest
 from cpc_speech.validation.sources.base import FeatureSource

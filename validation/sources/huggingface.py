@@ -5,7 +5,7 @@ import math
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
 from typing import Any
@@ -15,7 +15,9 @@ import torch
 from torch.nn.utils import parametrize
 
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import evaluating, in_pieces
+from cpc_speech.model.features.inference import evaluating
+from cpc_speech.model.features.pieces import in_pieces
+from cpc_speech.model.layers.blocks import layer_norm
 from cpc_speech.model.settings import SAMPLE_RATE
 from cpc_speech.model.storage import weights_digest
 from cpc_speech.validation.sources.base import FeatureSource
@@ -45,24 +47,30 @@ class HuggingFaceSource(FeatureSource):
     """Layer 0 is the transformer's input, and layer N the output of its Nth block.
 
     The last layer, which None stands for, is the encoder's output, after any final layer norm.
+    Of several layers, each is layer-normalised and they are joined, from one pass over the audio.
     The model computes in `dtype`; the features are float32 in any case.
     """
 
     def __init__(
         self,
         name: str,
-        layer: int | None = None,
+        layers: int | Sequence[int] | None = None,
         device: str | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         if not find_spec("transformers"):
             raise InputError("checkpoint=hf:... needs the transformers package: pip install transformers")
+        wanted = [layers] if isinstance(layers, int) else sorted(set(layers or ()))
         with _quietly():
-            self.encoder, self.layer = _load(name, layer)
+            self.encoder, self.layer = _load(name, wanted[-1] if wanted else None)
+        self.earlier_outputs = threading.local()
+        self._listen_to(wanted[:-1], name)
         model = self.encoder.model
-        self.dim = model.config.hidden_size
+        self.dim = model.config.hidden_size * max(1, len(wanted))
         self.frame_rate = SAMPLE_RATE / self.encoder.hop
         self.identity = {"name": f"hf:{name}", "sha256": _digest(self.encoder, dtype), "layer": self.layer}
+        if len(wanted) > 1:
+            self.identity["layer"] = wanted
 
         for module in list(model.modules()):
             if parametrize.is_parametrized(module, "weight"):  # weight norm: apply it once, in float32
@@ -72,6 +80,17 @@ class HuggingFaceSource(FeatureSource):
         # A conformer caches its positions in the model, and on a GPU `evaluating` sets global flags.
         shares_state = model.config.model_type == "wav2vec2-conformer" or model.device.type == "cuda"
         self.lock = threading.Lock() if shares_state else nullcontext()
+
+    def _listen_to(self, layers: list[int], name: str) -> None:
+        """A layer's output is the next block's input."""
+        if layers and hasattr(self.encoder.model.config, "squeeze_factor"):
+            raise InputError(f"hf:{name} changes its frame rate between layers: give one layer")
+
+        def keep(block: torch.nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+            self.earlier_outputs.frames.append(inputs[0][0])
+
+        for layer in layers:
+            self.encoder.model.encoder.layers[layer].register_forward_pre_hook(keep)
 
     def features(self, audio: np.ndarray) -> np.ndarray:
         """A frame for each `1 / frame_rate` seconds begun. Several threads may call this at once."""
@@ -89,8 +108,11 @@ class HuggingFaceSource(FeatureSource):
     def _frames(self, audio: np.ndarray) -> np.ndarray:
         if not len(audio):
             return np.zeros((0, self.dim), np.float32)
+        earlier = self.earlier_outputs.frames = []  # type: ignore[var-annotated]
         with self.lock, evaluating(self.encoder.model):
             frames = self.encoder(np.asarray(audio, np.float32))
+        if earlier:
+            frames = torch.cat([layer_norm(x.float()) for x in (*earlier, frames)], 1)
         count = math.ceil(len(audio) / self.encoder.hop)  # the rest are of padding
         return frames[:count].float().cpu().numpy()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -11,88 +10,102 @@ import torch
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
+from cpc_speech.model.bundle import Model
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.features import BatchStream, Extractor
+from cpc_speech.model.features.extractor import Extractor
+from cpc_speech.model.features.pieces import LONGEST_PIECE
+from cpc_speech.model.features.streaming import BatchStream
 from cpc_speech.model.settings import FRAME, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
 from cpc_speech.validation.sources.base import FeatureSource, Result, Use, progress_bar
-from cpc_speech.validation.threads import side_by_side, torch_threads
+from cpc_speech.validation.threads import map_in_threads, torch_threads
 
-Found = dict[int, np.ndarray | AudioError | None]  # by row; None is too long to hold
-PIECE = 40 * SAMPLE_RATE  # longer utterances are streamed, in pieces of this length
-BATCH_SAMPLES, BATCH_ROWS = 120 * SAMPLE_RATE, 32
+# By row: its frames, what is wrong with it, or None if it is too long for its frames to be held.
+Found = dict[int, np.ndarray | AudioError | None]
+BATCH_SAMPLES = 120 * SAMPLE_RATE
+BATCH_ROWS = 32
 
 
-def _batches(lengths: np.ndarray) -> Iterator[np.ndarray]:
+def _batches(lengths: np.ndarray) -> Iterator[list[int]]:
     """Rows of similar length, longest first."""
-    order, at = np.argsort(-lengths, kind="stable"), 0
+    order = np.argsort(-lengths, kind="stable")
+    at = 0
     while at < len(order):
         longest = max(1, lengths[order[at]])
-        size = 1 if longest > PIECE else min(BATCH_ROWS, BATCH_SAMPLES // longest)
-        yield order[at : at + size]
+        size = 1 if longest > LONGEST_PIECE else min(BATCH_ROWS, BATCH_SAMPLES // longest)
+        yield order[at : at + size].tolist()
         at += size
 
 
 class NetworkSource(FeatureSource):
-    """One layer of a network. Utterances go through it in batches, and long ones in pieces."""
+    """One layer of a model. Each thread takes whole utterances, in batches if the network streams."""
 
-    def __init__(self, model: Extractor | ModelFile, layer: Layer = None) -> None:
-        self.extractor = model.model if isinstance(model, ModelFile) else model
-        self.layer = self.extractor.layer_named(layer)
-        self.dim = self.extractor.dim(layer)
+    def __init__(self, model: Model | Extractor | ModelFile, layer: Layer = None) -> None:
+        self.model = model.model if isinstance(model, ModelFile) else model
+        try:
+            self.network, self.layer = self.model.find(layer)
+        except InputError as error:
+            raise InputError(f"{model.path}: {error}" if isinstance(model, ModelFile) else error) from None
+        self.dim = self.network.dim(self.layer)
         if isinstance(model, ModelFile):
-            if not model.model.is_trained(self.layer):
-                raise InputError(
-                    f"{model.path} has not trained its layer {self.layer}: use layer=context, or resume"
-                )
-            self.seen, settings = model.seen, model.model.settings.model_dump()
-            self.identity = {"file": str(model.path), "step": model.step, "sha256": model.digest}
-            self.identity |= {"layer": self.layer, "settings": settings}
+            self.seen = model.seen
+            self.identity = {
+                "file": str(model.path),
+                "step": model.step,
+                "sha256": model.digest,
+                "layer": layer or self.layer,
+                "settings": {name: each.settings.model_dump() for name, each in model.model.networks.items()},
+            }
 
     def at(self, layer: str) -> Self:
-        """Another layer of the same network."""
-        other = type(self)(self.extractor, layer)
-        other.seen, other.identity = self.seen, self.identity | {"layer": self.identity["layer"] and layer}
+        """Another layer of the same model."""
+        other = type(self)(self.model, layer)
+        other.seen = self.seen
+        other.identity = self.identity | {"layer": self.identity["layer"] and layer}
         return other
 
     def features(self, audio: np.ndarray) -> np.ndarray:
-        return self.extractor.features(audio, layer=self.layer)
+        return self.network.features(audio, layer=self.layer)
 
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
-        lengths, threads = table.length, torch.get_num_threads()
-        batches = list(_batches(lengths) if self.extractor.streams else np.arange(len(table))[:, None])
-
-        def compute(rows: np.ndarray) -> Found:
-            return self._short(table, rows.tolist()) if lengths[rows[0]] <= PIECE else {int(rows[0]): None}
-
-        with progress_bar(table) as bar, side_by_side(self.extractor, compute, batches) as computed:
-            for row, found in chain.from_iterable(batch.items() for batch in computed):
+        threads = torch.get_num_threads()
+        streams = self.network.streams
+        batches = list(_batches(table.length)) if streams else [[row] for row in range(len(table))]
+        with (
+            progress_bar(table) as bar,
+            map_in_threads(self.network, lambda rows: self._compute(table, rows), batches) as computed,
+        ):
+            for row, found in (each for batch in computed for each in batch.items()):
                 try:
                     if isinstance(found, AudioError):
                         raise found
                     with torch_threads(threads) if found is None else nullcontext():
-                        result = use(row, self._long(table, row) if found is None else iter([found]))
+                        result = use(row, self._blocks(table, row) if found is None else iter([found]))
                     yield row, result
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
                 bar.update()
 
-    def _short(self, table: Table, rows: list[int]) -> Found:
-        lengths, found = table.end[rows] - table.start[rows], Found()
+    def _compute(self, table: Table, rows: list[int]) -> Found:
+        lengths = table.end[rows] - table.start[rows]
+        if lengths[0] > LONGEST_PIECE:
+            return {rows[0]: None}
+        unreadable: Found = {}
         audio = np.zeros((len(rows), lengths[0]), np.float32)
         for samples, row, length in zip(audio, rows, lengths, strict=True):
             try:
                 samples[:length] = table.read(row)
             except AudioError as error:
-                found[row] = error
-        frames = self.extractor.whole(audio, self.layer)
-        return {row: x[: n // FRAME] for row, x, n in zip(rows, frames, lengths, strict=True)} | found
+                unreadable[row] = error
+        if self.network.streams:
+            frames = BatchStream(self.network, self.layer, len(rows)).push(audio, last=True)
+        else:
+            frames = self.network.features(audio[0], layer=self.layer)[None]
+        found = {row: x[: length // FRAME] for row, x, length in zip(rows, frames, lengths, strict=True)}
+        return found | unreadable
 
-    def _long(self, table: Table, row: int) -> Iterator[np.ndarray]:
+    def _blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
         samples = int(table.end[row] - table.start[row])
-        if not self.extractor.streams:
-            yield from self.extractor.pieces(lambda a, b: table.read(row, a, b - a), samples, self.layer)
-            return
-        stream = BatchStream(self.extractor, self.layer)
-        for offset in range(0, samples, PIECE):
-            yield stream.push(table.read(row, offset, PIECE)[None], last=offset + PIECE >= samples)[0]
+        return self.network.blocks(
+            lambda start, end: table.read(row, start, end - start), samples, self.layer
+        )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from cpc_speech.model.cpc import CPC
+from cpc_speech.model.bundle import NetworkClasses
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.storage import read_model_file
 from cpc_speech.validation.sources.base import FeatureSource
@@ -19,10 +19,11 @@ def open_source(
     checkpoint: str | Path,
     layer: str | int | None = None,
     device: str | torch.device = "cpu",
-    network: type[CPC] | None = None,
+    network: NetworkClasses = None,
 ) -> FeatureSource:
     """`pretrained`, a run folder, a model file, CPC_audio's FILE.pt, `hf:NAME` or a baseline's name."""
-    name, layer = str(checkpoint), None if layer is None else str(layer)
+    name = str(checkpoint)
+    layer = None if layer is None else str(layer)
     if layer and not layers_of(name, [layer]):
         raise InputError(f"{name} has no layer {layer!r}")
     if name in BASELINES:
@@ -38,8 +39,7 @@ def open_source(
 
 def layers_of(checkpoint: str, layers: Sequence[str]) -> list[str]:
     """Numbers are for Hugging Face models, and names for the others. A baseline has no layers."""
-    return [
-        each
-        for each in layers
-        if checkpoint not in BASELINES and each.isdecimal() == checkpoint.startswith("hf:")
-    ]
+    if checkpoint in BASELINES:
+        return []
+    takes_numbers = checkpoint.startswith("hf:")
+    return [layer for layer in layers if layer.isdecimal() == takes_numbers]

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from cpc_speech.data.entry import AUDIO_SUFFIXES
-from cpc_speech.data.files import read_lines
 from cpc_speech.data.sources.columns import find_columns
 from cpc_speech.data.sources.listing import Columns, Place, columns_of_rows
 from cpc_speech.data.sources.times import is_time_name
+from cpc_speech.data.system.files import read_lines
 from cpc_speech.model.errors import InputError
 
 DELIMITERS = "\t|;,"

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.data.files import read_lines
 from cpc_speech.data.sources.columns import find_columns, interpret
 from cpc_speech.data.sources.formats import lhotse
 from cpc_speech.data.sources.listing import Listing, columns_of_records
+from cpc_speech.data.system.files import read_lines
 from cpc_speech.model.errors import InputError
 
 # Numbers stay as they are written, since they may be names.

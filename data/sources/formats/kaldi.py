@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cpc_speech.data.files import read_fields
 from cpc_speech.data.sources.formats.wav_scp import AudioSource, read_entry
 from cpc_speech.data.sources.listing import Listing, Times, as_text, columns_of_rows
 from cpc_speech.data.sources.times import read_times
+from cpc_speech.data.system.files import read_fields
 from cpc_speech.model.errors import InputError
 
 

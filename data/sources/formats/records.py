@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cpc_speech.data.entry import plain_name
-from cpc_speech.data.files import read_lines
 from cpc_speech.data.sources.formats.delimited import split_row
+from cpc_speech.data.system.files import read_lines
 from cpc_speech.model.errors import InputError
 
 DELIMITERS = "\t;,"

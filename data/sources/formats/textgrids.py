@@ -11,7 +11,7 @@ from praatio import textgrid
 from praatio.utilities.errors import PraatioException
 
 from cpc_speech.data.entry import plain_name, stem
-from cpc_speech.data.files import find_files
+from cpc_speech.data.system.files import find_files
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import SAMPLE_RATE

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.entry import is_audio
-from cpc_speech.data.files import read_lines
 from cpc_speech.data.sources.columns import find_columns, first_named, text_column
 from cpc_speech.data.sources.formats.delimited import (
     DELIMITERS,
@@ -21,6 +20,7 @@ from cpc_speech.data.sources.formats.delimited import (
 )
 from cpc_speech.data.sources.listing import as_text
 from cpc_speech.data.sources.names import UtteranceNames
+from cpc_speech.data.system.files import read_lines
 from cpc_speech.model.errors import InputError
 
 log = logging.getLogger("cpc")

@@ -1,0 +1,15 @@
+# A student that learns the frames of `teacher`, and a voice
+extends: default
+stages: [distil, voice]
+student:
+  layers: 12
+  width: 256
+  attention: true
+  vtlp: 0.12
+  equalisation: 0.3
+  telephone: 0.1
+  hidden_gain: 0.1
+  detail_gain: 0.1
+batch_size: 16
+optim:
+  clip: 5

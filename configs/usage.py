@@ -1,0 +1,11 @@
+"""Which commands use a key: the groups that the schema's keys name."""
+
+from cpc_speech.model.settings import UsedBy
+
+TRAINING_COMMANDS = ("train", "finetune")
+FEATURE_COMMANDS = ("probe", "abx", "extract", "embed", "units")
+CORPUS_COMMANDS = (*TRAINING_COMMANDS, *FEATURE_COMMANDS, "predict", "inspect")
+
+FOR_TRAINING = UsedBy(TRAINING_COMMANDS)
+FOR_CORPORA = UsedBy(CORPUS_COMMANDS)
+FOR_ALL = UsedBy(())

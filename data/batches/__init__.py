@@ -1,0 +1,1 @@
+"""From the table of utterances to batches of windows."""

@@ -1,0 +1,114 @@
+"""From planned windows to tensors, in this process or in workers."""
+
+import copy
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Dataset
+
+from cpc_speech.configs.data import DataSettings
+from cpc_speech.data.batches.plan import Windows
+from cpc_speech.data.decoded import Access, decode_missing
+from cpc_speech.data.table import Table
+from cpc_speech.model.audio import AudioError
+from cpc_speech.model.objectives.base import Inputs
+from cpc_speech.model.vocabulary import PADDING
+
+# A window's labels, from its row of the table, its offset there and its length in samples.
+Labeller = Callable[[int, int, int], Tensor]
+
+
+class Loaded(NamedTuple):
+    batch: Inputs
+    problems: dict[str, str]  # what is wrong with each file that could not be read
+
+
+def stack_labels(labels: list[Tensor]) -> Tensor:
+    return pad_sequence(labels, batch_first=True, padding_value=PADDING)
+
+
+class WindowReader(Dataset[Loaded]):
+    def __init__(self, table: Table, settings: DataSettings | None = None) -> None:
+        self.table = replace(table, sheet={})
+        self.length = table.length
+        self.labeller: Labeller | None = None
+        # Compressed files have been decoded by the scan. `decode_once=true` adds the others.
+        self.cache = settings.cache if settings and settings.decode_once else None
+        self.cached = np.zeros(len(table), bool)
+        if self.cache:
+            exact = np.flatnonzero(table.access == Access.EXACT)
+            _, first, track_of = np.unique(table.tracks()[exact], return_index=True, return_inverse=True)
+            whole = decode_missing([table.decoded(row, self.cache) for row in exact[first]])
+            self.cached[exact] = whole[track_of]
+
+    def labelled_by(self, labeller: Labeller | None) -> Self:
+        reader = copy.copy(self)
+        reader.labeller = labeller
+        return reader
+
+    def _read(self, row: int, offset: int, length: int) -> np.ndarray:
+        if self.cache and self.cached[row]:
+            start = int(self.table.start[row]) + offset
+            return self.table.decoded(row, self.cache).read(start, start + length)
+        return self.table.read(row, offset, length)
+
+    def __getitem__(self, windows: Windows) -> Loaded:
+        places = list(zip(windows.rows.tolist(), windows.offsets.tolist(), strict=True))
+        audio = np.zeros((len(places), windows.samples), np.float32)
+        lengths = np.minimum(self.length[windows.rows], windows.samples)
+        problems = {}
+        for at, (row, offset) in enumerate(places):
+            length = int(lengths[at])
+            try:
+                audio[at, :length] = self._read(row, offset, length)
+            except AudioError as error:
+                problems[self.table.file[row]] = error.reason
+                lengths[at] = 0
+        batch = Inputs(torch.from_numpy(audio), torch.from_numpy(lengths), torch.tensor(windows.speakers))
+        if self.labeller:
+            labels = [self.labeller(row, offset, windows.samples) for row, offset in places]
+            batch = batch._replace(labels=stack_labels(labels))
+        return Loaded(batch, problems)
+
+
+def load_batches(
+    reader: WindowReader, plan: Iterable[Windows], workers: int, pin: bool
+) -> Generator[Loaded, None, None]:
+    """Yield batches in the plan's order. Closing the generator ends the workers."""
+    # Python 3.14 would start workers afresh: each would import torch and the user's program again.
+    context = "fork" if workers and sys.platform == "linux" else None
+    loader = DataLoader(
+        reader,
+        batch_size=None,
+        sampler=plan,
+        num_workers=workers,
+        pin_memory=pin,
+        multiprocessing_context=context,
+    )
+    if not hasattr(signal, "pthread_sigmask"):
+        yield from loader
+        return
+    # Workers inherit the blocked signals, so one sent to the whole group lets the step finish.
+    before = signal.pthread_sigmask(
+        signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1}
+    )
+    try:
+        batches = iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+    try:
+        yield from batches
+    except BaseException as error:
+        # The workers end with their iterator. A traceback would keep it until exit, which relies on SIGTERM.
+        traceback.clear_frames(error.__traceback__)
+        raise
+    finally:
+        del batches

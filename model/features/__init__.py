@@ -1,0 +1,1 @@
+"""From audio to features: whole, in pieces or streamed."""

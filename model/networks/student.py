@@ -1,0 +1,129 @@
+"""The student: a network that looks both ways and learns from a teacher. It gives the layer `phones`."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cpc_speech.model.layers.blocks import Blocks, layer_norm
+from cpc_speech.model.layers.convolution import StridedConv
+from cpc_speech.model.layers.masks import FrameMasks, frame_masks, standardise
+from cpc_speech.model.layers.spectrum import NormalisedCepstra, Perturbation, Spectrogram
+from cpc_speech.model.networks.base import Network
+from cpc_speech.model.networks.settings import StudentSettings
+from cpc_speech.model.settings import MEL_REACH, Layer
+
+HeadKind = Literal["clusters", "teacher"]  # it predicts clusters, or a teacher's frames themselves
+NO_DIRECTION = 0.1  # a standardised frame that is shorter than this is rounding noise
+
+
+class Student(Network):
+    """Mean-normalised cepstra, a strided convolution, a body, and the head that its objective gave it.
+
+    In training mode it hears its input through VTLP and a random equaliser.
+    """
+
+    part = "student"
+    settings_type = StudentSettings
+    settings: StudentSettings
+    reach = (MEL_REACH, MEL_REACH)
+
+    def __init__(self, settings: StudentSettings) -> None:
+        super().__init__(settings)
+        self.hop = settings.hop
+        self.hidden_dim = settings.width
+        self.perturbation = Perturbation(settings.vtlp, settings.equalisation, settings.telephone)
+        self.spectrogram = Spectrogram(remove_offset=settings.normalise_over == "speech")
+        self.cepstra = NormalisedCepstra(settings.cepstra)
+        self.input = StridedConv(settings.cepstra, settings.width, settings.stride, first=True)
+        self.project = nn.Linear(settings.width, settings.width)
+        self.body = self.make_body(settings)
+        self.head: nn.Linear | None
+        self.head_kind: HeadKind | None
+        self.drop_heads()
+
+    def make_body(self, settings: StudentSettings) -> nn.Module:
+        """Called as `body(x, padding_mask)`, on `[batch, positions, width]` and `[batch, positions, 1]`."""
+        return Blocks(settings.width, settings.layers, attention=settings.attention)
+
+    def add_head(self, kind: HeadKind, outputs: int) -> nn.Linear:
+        """A new one, in place of any that it has."""
+        self.head = nn.Linear(self.settings.width, outputs).to(self.device)
+        self.head_kind = kind
+        self.layers = ("phones",)
+        self.inner_layers = ("student",)
+        return self.head
+
+    def drop_heads(self) -> None:
+        self.head = None
+        self.head_kind = None
+        self.layers = ("student",)
+        self.inner_layers = ()
+
+    def structure(self) -> dict[str, Any]:
+        return {"kind": self.head_kind, "outputs": self.head.out_features} if self.head else {}
+
+    def restructure(self, structure: dict[str, Any]) -> None:
+        if structure:
+            self.add_head(structure["kind"], structure["outputs"])
+
+    def dim(self, layer: Layer = None) -> int:
+        if self.layer_named(layer) == "student":
+            return self.settings.width
+        assert self.head
+        return self.head.out_features + self.settings.width + self.settings.detail_cepstra
+
+    def masks(self, power: Tensor) -> FrameMasks:
+        """Of the positions."""
+        return _of_positions(frame_masks(power, self.settings.normalise_over), self.settings.stride)
+
+    def hidden(self, audio: Tensor, power: Tensor | None = None, time_mask: Tensor | None = None) -> Tensor:
+        """It does not hear the positions where `time_mask`, `[batch, positions, 1]`, is true."""
+        cepstra, masks = self._listen(self.spectrogram(audio) if power is None else power)
+        if time_mask is not None:
+            by_position = cepstra.unflatten(1, (-1, self.settings.stride))
+            cepstra = (by_position * ~time_mask[..., None]).flatten(1, 2)
+        return self._hidden(cepstra, masks)
+
+    def predict(self, hidden: Tensor) -> Tensor:
+        """The head's output."""
+        assert self.head
+        return self.head(layer_norm(hidden))
+
+    def _listen(self, power: Tensor) -> tuple[Tensor, FrameMasks]:
+        masks = frame_masks(power, self.settings.normalise_over)
+        return self.cepstra(power, masks, self.perturbation if self.training else None), masks
+
+    def _hidden(self, cepstra: Tensor, masks: FrameMasks) -> Tensor:
+        x = self.project(layer_norm(self.input(cepstra)).relu())
+        return self.body(x, _of_positions(masks, self.settings.stride).padding)
+
+    def frames(self, audio: Tensor, layer: str) -> Tensor:
+        settings = self.settings
+        cepstra, masks = self._listen(self.spectrogram(audio))
+        hidden = self._hidden(cepstra, masks)
+        if layer == "student":
+            return _interpolate(layer_norm(hidden.float()), settings.stride)
+
+        output = self.predict(hidden).float()
+        if self.head_kind == "clusters":  # once normalised, these are the square roots of the posteriors
+            output = (output / (2 * settings.posterior_temperature)).softmax(2)
+        state = _directions(hidden.float(), _of_positions(masks, settings.stride).counted)
+        coarse = torch.cat([F.normalize(output, dim=2), settings.hidden_gain * state], 2)
+        detail = _directions(cepstra[..., : settings.detail_cepstra], masks.counted) * masks.padding
+        return torch.cat([_interpolate(coarse, settings.stride), settings.detail_gain * detail], 2)
+
+
+def _of_positions(masks: FrameMasks, stride: int) -> FrameMasks:
+    return FrameMasks(masks.padding[:, ::stride], masks.counted[:, ::stride])
+
+
+def _directions(x: Tensor, counted: Tensor) -> Tensor:
+    return F.normalize(standardise(x, counted), dim=2, eps=NO_DIRECTION)
+
+
+def _interpolate(x: Tensor, factor: int) -> Tensor:
+    """Linearly, from positions to frames. As an image, so that the channels can stay last."""
+    image = F.interpolate(x[:, None].permute(0, 3, 1, 2), scale_factor=(1, factor), mode="bilinear")
+    return image[:, :, 0].transpose(1, 2)

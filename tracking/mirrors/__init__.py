@@ -1,0 +1,1 @@
+"""Copies of a run's records in other tools."""

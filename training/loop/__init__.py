@@ -1,0 +1,1 @@
+"""The loop over steps and stages, and what it keeps track of."""

@@ -1,0 +1,1 @@
+"""This process: its device, its signals and its place among the ranks."""
