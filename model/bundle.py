@@ -20,7 +20,8 @@ NetworkClasses = type[Network] | Sequence[type[Network]] | None  # a user's own,
 
 
 def classes_by_part(own: NetworkClasses) -> dict[str, type[Network]]:
-    listed: list[type[Network]] = [own] if isinstance(own, type) else list(own or [])
+    own = own or []
+    listed = own if isinstance(own, Sequence) else [own]
     if len({network.part for network in listed}) < len(listed):
         raise InputError("network names two classes for one part of the model")
     return {network.part: network for network in (CPC, Student, Voice, *listed)}
