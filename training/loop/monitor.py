@@ -141,7 +141,7 @@ class Monitor:
             return
         metrics = state.metrics
         objective = stage.kind
-        if state.best and not stage.gives_main_scores:
+        if state.best and state.best.objective != stage.kind and not stage.gives_main_scores:
             metrics = state.best.metrics | {
                 name: x for name, x in metrics.items() if name.startswith("speaker.")
             }
