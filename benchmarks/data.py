@@ -78,7 +78,7 @@ def main() -> None:
             with batches_of(table, 0, chosen)[1] as batches:
                 for _ in range(2):  # the first pass warms the page cache
                     began = time.process_time()
-                    windows = sum(len(batch.audio) for batch in itertools.islice(batches, 100))
+                    windows = sum(len(loaded.batch.audio) for loaded in itertools.islice(batches, 100))
                 pace = windows / (time.process_time() - began)
                 print(f"Loader on one core, from {name}: {pace:,.0f} windows/s")
 

@@ -12,7 +12,7 @@ from cpc_speech.api import Contrastive
 from cpc_speech.model.objectives.base import total
 
 # A network so quick that the loss matters. It draws from the batch, as `paper` does.
-WORDS = ("streaming", "model.voice_dim=0", "loss.negatives_from=batch", "validation.figures=false")
+WORDS = ("streaming", "model.slow_dim=0", "loss.negatives_from=batch", "validation.figures=false")
 OBJECTIVES = {"shared": [], "independent": ["objective=benchmarks.negatives:Independent"]}
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks.plain import PlainCPC
 from cpc_speech.configs.schema import Config
-from cpc_speech.model.cpc import CPC
 from cpc_speech.model.layers.predictors import LinearPredictor
+from cpc_speech.model.networks.cpc import CPC
 from cpc_speech.model.objectives import infonce
 from cpc_speech.model.objectives.base import Inputs, mean
 from cpc_speech.model.objectives.infonce import Contrastive

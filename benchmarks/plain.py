@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchaudio.transforms import MelSpectrogram
 
-from cpc_speech.configs.resolve import check, read_words
-from cpc_speech.model.settings import LossSettings, ModelSettings
+from cpc_speech.model.networks.settings import CPCSettings
+from cpc_speech.model.objectives.settings import LossSettings
+from cpc_speech.training.configuration import load_config
 
 HEADS = 8
 WARM_UP_STEPS = 2
@@ -56,7 +57,7 @@ class PlainTransformerLayer(nn.Module):
 
 
 class PlainBranch(nn.Module):
-    def __init__(self, channels: int, model: ModelSettings, loss: LossSettings) -> None:
+    def __init__(self, channels: int, model: CPCSettings, loss: LossSettings) -> None:
         super().__init__()
         self.model = model
         self.loss = loss
@@ -139,7 +140,7 @@ class PlainBranch(nn.Module):
 
 
 class PlainCPC(nn.Module):
-    def __init__(self, model: ModelSettings, loss: LossSettings) -> None:
+    def __init__(self, model: CPCSettings, loss: LossSettings) -> None:
         super().__init__()
         self.mel = MelSpectrogram(16000, 400, hop_length=160, n_mels=80, center=False)
         self.on_mels = model.frontend == "logmel"
@@ -161,7 +162,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="a recipe and settings, as after `with`")
     parser.add_argument("--compiled", action="store_true")
     options = parser.parse_args()
-    config = check(read_words(options.words))
+    config = load_config(*options.words)
     half_precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(config.precision)
     device = "cuda" if config.device == "cuda" else "cpu"
     model = PlainCPC(config.model, config.loss).to(device)

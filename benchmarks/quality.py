@@ -16,7 +16,7 @@ import numpy as np
 
 from benchmarks import scorer
 from benchmarks.common import cpc, newest_run, read_json
-from cpc_speech.configs.resolve import RECIPES
+from cpc_speech.configs.sources import RECIPES
 from cpc_speech.data.corpus import load_corpus
 
 MEASURES = {"abx_within": "ABX within", "abx_across": "ABX across", "phone": "phone accuracy", "eer": "EER"}

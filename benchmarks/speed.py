@@ -16,7 +16,7 @@ from statistics import median
 from typing import NamedTuple
 
 from benchmarks.common import ROOT, cpc, measure, newest_run, step_times
-from cpc_speech.configs.resolve import check, read_words
+from cpc_speech.training.configuration import load_config
 
 # The largest relative errors that `oracle.errors` may give. A GPU's fp32 convolutions use TF32.
 TOLERANCES = {"fp32": (1e-3, 5e-2, 0.01), "bf16": (1e-2, 0.25, 0.03), "fp16": (2e-3, 0.1, 0.01)}
@@ -33,7 +33,7 @@ def check_against_oracle(recipes: list[str], device: str, precisions: list[str])
 
     for recipe, precision in itertools.product(recipes, precisions):
         hardware = choose_hardware(device, precision)
-        found = errors(check(read_words(recipe.split())), hardware, batch=2)
+        found = errors(load_config(*recipe.split()), hardware, batch=2)
         print(f"{recipe} on {hardware.describe()}: loss error {found[0]:.1e}, gradient error {found[1]:.1e}")
         if not all(error < limit for error, limit in zip(found, TOLERANCES[hardware.precision], strict=True)):
             raise SystemExit("that is beyond the tolerance")
@@ -91,7 +91,7 @@ def parse_options() -> argparse.Namespace:
 
 
 def has_plain_model(recipe: str) -> bool:
-    return not check(read_words(recipe.split())).model.student_layers
+    return load_config(*recipe.split()).stages == ["cpc"]
 
 
 def make_timers(

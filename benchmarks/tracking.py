@@ -8,12 +8,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import cpc, read_json, step_times
-from cpc_speech.configs.schema import Limits
 from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
 from cpc_speech.tracking.observer import RunFolder
+from cpc_speech.training.configuration import load_config
 from cpc_speech.training.loop.monitor import Monitor
-from cpc_speech.training.loop.schedule import Budget
-from cpc_speech.training.resume import load_config
 from cpc_speech.training.train import Training
 
 STEPS, LOG_EVERY, HEARTBEAT_SECONDS, RUNS = 1000, 20, 10, 1000
@@ -26,15 +24,17 @@ def tracking_seconds(folder: Path, names: list[str], first: int, seconds_per_ste
     for step in range(LOG_EVERY, first + 1, LOG_EVERY):
         for curves in (observer.curves, state.curves):
             curves.add(step, metrics)
-    monitor = Monitor(state, training.trainer.stepper, training.validator, board, None, 1)
-    budget, beats = Budget(Limits(), 10**9, 1), round(HEARTBEAT_SECONDS / seconds_per_step)
+    stages = training.trainer.setup.plan.stages
+    monitor = Monitor(state, stages, training.config.validation, board, folder=None, keep=None, processes=1)
+    monitor.begin_stage(training.trainer.running)
+    beats = round(HEARTBEAT_SECONDS / seconds_per_step)
 
     began = time.process_time()
     for step in range(first + 1, first + STEPS + 1):
         state.progress.step = step
         monitor.display.advance(step, 1)
         if step % LOG_EVERY == 0:
-            monitor.log(budget, metrics, dict.fromkeys(range(step - LOG_EVERY, step), 1 / 3))
+            monitor.log(metrics, dict.fromkeys(range(step - LOG_EVERY, step), 1 / 3))
             observer.curves.add(step, metrics)
         if (step - first) % beats == 1:  # as often as an epoch of a two-hour corpus ends
             observer.save_json(observer.curves.to_json(), "metrics.json")
@@ -51,6 +51,7 @@ def main() -> None:
         cpc(
             "train",
             "max_steps=220",
+            "stages=cpc",  # whose histograms are the ones that are timed
             "validation.figures=false",
             f"log_dir={run.parent}",
             *parser.parse_args().words,

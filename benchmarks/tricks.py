@@ -11,10 +11,10 @@ from unittest import mock
 import torch
 
 from cpc_speech.api import CPC, Contrastive, keep_freed_memory, load_model
-from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.batches.augment import Augmenter
-from cpc_speech.data.batches.loader import Batch
-from cpc_speech.model.layers import context, convolution, dropout, winograd
+from cpc_speech.model.layers import convolution, dropout, winograd
+from cpc_speech.model.objectives.base import Inputs
+from cpc_speech.training.configuration import load_config
 from cpc_speech.training.process.hardware import Hardware, choose_hardware
 from cpc_speech.training.step.stepper import Stepper
 
@@ -25,9 +25,9 @@ def stock_convolution(x, weight, bias):
 
 
 def training_step(words: str, hardware: Hardware) -> Callable[[], object]:
-    config = check(read_words(words.split()))
+    config = load_config(*words.split())
     size, window = config.batch_size, config.data.window
-    batch = Batch(torch.randn(size, window), torch.full((size,), window), torch.zeros(size), {})
+    batch = Inputs(torch.randn(size, window), torch.full((size,), window), torch.zeros(size))
     objective = Contrastive(CPC(config.model), config.loss)
     stepper = Stepper(objective, Augmenter(config.augment), config.optim, hardware, 0)
     return lambda: stepper.step(0, {0: batch}, 0.0)
@@ -40,18 +40,15 @@ def short_clips(checkpoint: str, hardware: Hardware) -> Callable[[], object]:
 
 
 def streamed_chunks(recipe: str, hardware: Hardware) -> Callable[[], object]:
-    stream = CPC(check(read_words([recipe])).model).eval().stream()
+    stream = CPC(load_config(recipe).model).eval().stream()
     return lambda: [stream.push(torch.randn(1600)) for _ in range(20)]
 
 
 no_products = {"short inputs as one product": mock.patch.object(convolution, "FEW_MULTIPLICATIONS", 0)}
-stock_gru = mock.patch.object(context.GRU, "forward", context.Recurrent.forward)
 WITHOUT = {
     (training_step, "paper"): {
         "Winograd products": mock.patch.object(winograd.ReluConv, "apply", stock_convolution),
-        "own GRU backward": stock_gru,
     },
-    (training_step, "streaming model.context=gru"): {"own GRU backward": stock_gru},
     (training_step, "modified"): {
         "own dropout masks": mock.patch.object(
             dropout, "_mask", lambda x, p: torch.empty_like(x).bernoulli_(1 - p)

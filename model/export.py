@@ -23,14 +23,18 @@ from cpc_speech.model.settings import FRAME, MEL_REACH, SAMPLE_RATE, Layer, roun
 OPSET = 17
 
 # `pieces.cut` in ONNX's own language. The traced network goes between `heard` and `frames`.
+# The constants are nodes, since `add_prefix_graph` does not rename an initialiser within a loop.
 IN_PIECES = """
 in_pieces (float[batch, samples] audio) => (float[batch, length, width] output)
-<
-    int64[1] zero = {{0}}, int64[1] one = {{1}}, int64[1] endless = {{{endless}}},
-    int64[1] longest = {{{longest}}}, int64[1] margin = {{{margin}}},
-    int64[1] hop = {{{hop}}}, int64[1] frame = {{{frame}}}, bool always = {{1}}
->
 {{
+    zero = Constant <value_ints = [0]> ()
+    one = Constant <value_ints = [1]> ()
+    always = Constant <value = bool {{1}}> ()
+    endless = Constant <value_ints = [{endless}]> ()
+    longest = Constant <value_ints = [{longest}]> ()
+    margin = Constant <value_ints = [{margin}]> ()
+    hop = Constant <value_ints = [{hop}]> ()
+    frame = Constant <value_ints = [{frame}]> ()
     samples = Shape <start = 1> (audio)
     last_sample = Sub (samples, one)
     whole_pieces = Div (last_sample, longest)

@@ -77,7 +77,7 @@ def demo(isolated):
 def trained(tmp_path_factory, demo):
     """The folder of one finished run on the demo corpus. Do not change it."""
     logs = tmp_path_factory.mktemp("logs")
-    sizes = ["model.width=48", "model.context_dim=48", "model.voice_dim=16", "batch_size=8"]
+    sizes = ["model.width=48", "model.context_dim=48", "model.slow_dim=16", "batch_size=8"]
     words = [
         *TINY,
         *sizes,

@@ -15,20 +15,20 @@ import torch
 from safetensors.torch import load_file
 
 from cpc_speech.configs.data import DataSettings
-from cpc_speech.configs.resolve import check, read_words
 from cpc_speech.data.corpus import load_corpus
-from cpc_speech.model.cpc import CPC
+from cpc_speech.model.networks.cpc import CPC
 from cpc_speech.model.objectives.infonce import Contrastive
+from cpc_speech.training.configuration import load_config
 
 ROOT = Path(__file__).resolve().parents[1]
 SPEECH = ROOT.parent / "shared" / "speech"
 needs_speech = pytest.mark.skipif(not SPEECH.exists(), reason="no real speech beside the checkout")
 
-# Most tests run on the recipe that streams, which has one phase. STUDENT gives the default in small.
+# Most tests run on the recipe that streams, which has one stage. STUDENT gives the default in small.
 SMALL = ["streaming", "model.width=16", "model.context_dim=16", "loss.feedforward=32", "data.window=5120"]
 TINY = [
     *SMALL,
-    "model.voice_dim=8",
+    "model.slow_dim=8",
     "batch_size=4",
     "seed=1",
     "device=cpu",
@@ -38,13 +38,18 @@ TINY = [
 ]
 STUDENT = [
     "default",
-    "model.voice_dim=0",
-    "model.student_width=16",
-    "model.student_layers=2",
-    "model.clusters=12",
-    "model.student_attention=true",
-    "model.voice_components=4",
-    "model.embedding_dim=10",
+    "model.slow_dim=0",
+    "student.width=16",
+    "student.layers=2",
+    "clusters.count=12",
+    "student.attention=true",
+    "voice.components=4",
+    "voice.supervector_dim=10",
+    "voice.width=8",
+    "voice.layers=1",
+    "voice.embedding_dim=6",
+    "speaker.batch_size=4",
+    "speaker.crop=0.2",
 ]
 VARIANTS = {
     "streaming": [],
@@ -55,7 +60,7 @@ VARIANTS = {
         "model.context=transformer",
         "model.span=5",
         "model.context_layers=2",
-        "model.voice_span=7",
+        "model.slow_span=7",
     ],
     "mixed": [
         "model.frontend=waveform",
@@ -78,8 +83,13 @@ class Result(NamedTuple):
     err: str
 
 
+def for_finetuning(words):
+    """Without the settings of stages that fine-tuning does not have, which it would refuse."""
+    return [word for word in words if not word.startswith(("loss.", "clusters.", "voice.", "speaker."))]
+
+
 def config_of(*words):
-    return check(read_words([*SMALL, *words]))
+    return load_config(*SMALL, *words)
 
 
 def objective_of(*words):
@@ -124,7 +134,13 @@ def weights(run, name="last"):
     return load_file(Path("logs", str(run)) / f"{name}.safetensors")
 
 
+def part_of(run, part, name="last"):
+    """The weights of one part of a run's model."""
+    return {key: x for key, x in weights(run, name).items() if key.startswith(f"parts.{part}.")}
+
+
 def same(first, second):
+    assert first, "there is nothing to compare"
     return first.keys() == second.keys() and all(torch.equal(first[key], second[key]) for key in first)
 
 

@@ -11,6 +11,7 @@ from scipy.stats import entropy
 from torch import nn
 
 from cpc_speech.api import FeatureSource, InputError, load_corpus, load_model, write_features
+from cpc_speech.model.features import pieces
 from cpc_speech.validation.probes import linear
 from cpc_speech.validation.sources.network import NetworkSource
 from tests.helpers import ROOT, read, table_of, write_audio, write_corpus
@@ -84,7 +85,7 @@ class Payload:
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
 def test_a_cpc_audio_checkpoint_gives_its_features_and_runs_no_code(cpc, refused, monkeypatch, kind):
-    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 20_000)
+    monkeypatch.setattr(pieces, "LONGEST_PIECE", 20_000)
     layers, audio = {}, table_of(write_audio("corpus/a.wav", 4.013)).read(0)
     for n, shape in enumerate([(10, 5, 3), (8, 4, 2), (4, 2, 1), (4, 2, 1), (4, 2, 1)]):
         layers |= {

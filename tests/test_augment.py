@@ -1,8 +1,9 @@
 import pytest
 import torch
 
-from cpc_speech.configs.schema import AugmentSettings
+from cpc_speech.configs.training import AugmentSettings
 from cpc_speech.data.batches import augment
+from cpc_speech.model.objectives.base import Inputs
 from tests.helpers import same, weights, write_audio
 
 
@@ -50,15 +51,13 @@ def test_band_rejection_spares_the_rest():
 
 def test_sides_probability_and_padding():
     audio, lengths = torch.ones(400, 1000) * (torch.arange(1000) < 600), torch.full((400,), 600)
-    targets, _, context = augment.Augmenter(AugmentSettings(speed=0, noise_snr=0, probability=0.25))(
-        audio, lengths
-    )
+    batch = Inputs(audio, lengths, torch.zeros(400))
+    found = augment.Augmenter(AugmentSettings(speed=0, noise_snr=0, probability=0.25))(batch)
+    targets, context = found.audio, found.augmented
     assert targets is audio and not context[:, 600:].any()
     assert (context != audio).any(1).float().mean() == pytest.approx(0.25, abs=0.06)
-    targets, _, context = augment.Augmenter(AugmentSettings(speed=0, time_mask=0.01, side="both"))(
-        audio, lengths
-    )
-    assert context is None and 140 < (targets != audio).sum(1).max() <= 160
+    found = augment.Augmenter(AugmentSettings(speed=0, time_mask=0.01, side="both"))(batch)
+    assert found.augmented is None and 140 < (found.audio != audio).sum(1).max() <= 160
 
 
 def test_each_effect_reaches_training(train):

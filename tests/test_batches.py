@@ -8,7 +8,7 @@ from cpc_speech.data.batches.plan import BatchPlan, WindowShape
 from cpc_speech.data.split import hold_out, split_corpus
 from cpc_speech.data.table import TEXT, Table
 from cpc_speech.validation.probes.tasks import plan_tasks
-from tests.helpers import curve, table_of, write_audio, write_corpus
+from tests.helpers import curve, saved_steps, table_of, write_audio, write_corpus
 
 SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)
 
@@ -100,7 +100,10 @@ def test_short_clips_train_and_only_the_tiniest_are_left_out(train):
         write_audio(f"corpus/{number}.wav", seconds, seed=number)
     out, err = train("corpus=corpus", "num_epochs=2")
     assert "Leaving out 1 utterances" in err and "no speaker labels" in out
-    assert max(curve(1, "optim.skipped_steps").values()) == 0 and len(curve(1, "loss.valid")) == 2
+    assert (
+        max(curve(1, "optim.skipped_steps").values()) == 0
+        and max(curve(1, "loss.valid")) == saved_steps(1)[-1]
+    )
 
 
 def test_valid_corpus_is_never_trained_on_and_may_have_new_speakers(train):

@@ -6,12 +6,14 @@ from pathlib import Path
 import pytest
 
 from cpc_speech.commands import COMMANDS
-from cpc_speech.configs.resolve import check, fields, read_words
+from cpc_speech.configs.keys import fields, has_fact
+from cpc_speech.model.settings import Fact
+from cpc_speech.training.configuration import load_config
 from tests.helpers import ROOT, read
 
 
 def config(*words):
-    return check(read_words(list(words)))
+    return load_config(*words)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +108,6 @@ def test_quick_answers_load_no_torch(words):
     assert "pydantic" in done.stderr and not re.search(r"\| +torch$", done.stderr, re.MULTILINE)
     assert "Traceback" not in done.stderr and done.returncode == (words[0] in ("with", "trian"))
     if words == ["--help"]:
-        assert all(name in done.stdout for name in [*COMMANDS, *fields()])
+        offered = [key for key in fields() if not has_fact(key, Fact.HIDDEN)]
+        assert all(name in done.stdout for name in [*COMMANDS, *offered])
+        assert set(fields()) - set(offered) == {"data.demo_version"} and "demo_version" not in done.stdout

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from sklearn.metrics import homogeneity_score
 
 from cpc_speech.model import load_model
+from cpc_speech.model.features import pieces
 from cpc_speech.validation.sources import network
 from cpc_speech.validation.units import phone_agreement
 from tests.helpers import write_audio, write_corpus
@@ -17,7 +18,8 @@ from tests.helpers import write_audio, write_corpus
 
 @pytest.mark.parametrize("layer", ["context", "encoder", "voice"])
 def test_extract_equals_the_python_call(cpc, trained, monkeypatch, layer):
-    monkeypatch.setattr(network, "PIECE", 24_000)  # the longer files are streamed
+    for module in (network, pieces):
+        monkeypatch.setattr(module, "LONGEST_PIECE", 24_000)  # the longer files are streamed
     files = [
         write_audio(f"corpus/{n}.flac", s, 22050, seed=n)
         for n, s in enumerate([0.005, 0.3, 1.01, 1.4, 3, 4.2])

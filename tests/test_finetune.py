@@ -16,7 +16,9 @@ from tests.helpers import (
     TINY,
     curve,
     finished,
+    for_finetuning,
     launched,
+    part_of,
     read,
     same,
     table_of,
@@ -63,9 +65,7 @@ def labelled(demo):
 def test_it_learns_and_predict_gives_the_python_calls_answers(cpc, trained, labelled, words, limit):
     cpc("finetune", f"checkpoint={trained}", labelled, *HEAD, *words)
     assert read(1, "run")["result"] == min(curve(1, "error.valid").values()) < limit
-    before, after = (
-        {n: x for n, x in weights(run, "best").items() if n.startswith("model.")} for run in (trained, 1)
-    )
+    before, after = (part_of(run, "cpc", "best") for run in (trained, 1))
     assert same(before, after) == ("finetune.frozen=true" in words)
     out = cpc("predict", "checkpoint=1", labelled, "out=out").out
     table, lines = table_of("labelled.tsv"), Path("out/predictions.tsv").read_text("utf-8").splitlines()
@@ -95,7 +95,7 @@ def test_error_rates_count_edits():
 
 
 def test_it_resumes_bit_for_bit_from_scratch(cpc, refused, labelled, stop_after):
-    words = [labelled, *TINY, *STUDENT, *HEAD, "label=text", "max_steps=8"]
+    words = [labelled, *for_finetuning([*TINY, *STUDENT]), *HEAD, "label=text", "max_steps=8"]
     assert "from scratch" in cpc("finetune", *words).out
     stop_after(3, signal.SIGTERM)
     cpc("finetune", *words, status=143)

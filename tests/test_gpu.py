@@ -4,15 +4,19 @@ import numpy as np
 import pytest
 import torch
 
-from cpc_speech.configs.schema import OptimSettings
+from cpc_speech.configs.training import OptimSettings
 from cpc_speech.data.batches.augment import Augmenter
-from cpc_speech.data.batches.loader import Batch
 from cpc_speech.model import load_model
-from cpc_speech.model.cpc import CPC
+from cpc_speech.model.networks.cpc import CPC
+from cpc_speech.model.networks.student import Student
+from cpc_speech.model.networks.voice import Voice
+from cpc_speech.model.objectives.base import Inputs
+from cpc_speech.model.objectives.clusters import ClusterPrediction
 from cpc_speech.model.objectives.infonce import Contrastive
-from cpc_speech.model.objectives.refinement import Refinement
+from cpc_speech.model.objectives.speaker import SpeakerContrast
 from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.step.stepper import Stepper
+from cpc_speech.training.teachers import PartTeacher
 from tests.helpers import STUDENT, VARIANTS, config_of, curve, read, weights, write_audio
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -30,25 +34,40 @@ def little_memory():
     torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def objective_for(stage, config, batch):
+    if stage == "cpc":
+        return Contrastive(CPC(config.model), config.loss).cuda()
+    if stage == "voice":
+        return SpeakerContrast(Voice(config.voice), config.speaker).cuda()
+    teacher = PartTeacher(CPC(config.model).cuda())
+    objective = ClusterPrediction(Student(config.student), config.clusters, teacher).cuda()
+    objective.fit_clusters([batch.to(objective.model.device)])
+    return objective
+
+
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize(
-    "words", [*VARIANTS.values(), AUGMENTED, STUDENT], ids=[*VARIANTS, "augmented", "student"]
+    ("stage", "words"),
+    [
+        *(("cpc", words) for words in (*VARIANTS.values(), AUGMENTED)),
+        ("student", STUDENT),
+        ("voice", STUDENT),
+    ],
+    ids=[*VARIANTS, "augmented", "student", "voice"],
 )
-def test_graphs_replay_the_eager_step_and_neither_waits(words, precision):
+def test_graphs_replay_the_eager_step_and_neither_waits(stage, words, precision):
     config, hardware, results = config_of(*words), choose_hardware("cuda", precision, graphs=True), []
     audio = torch.randn(8, 4, 5120).pin_memory()
     lengths = torch.tensor([5120, 5120, 4000, 5120]).pin_memory()
     for graphs in (False, True):
         hardware.seed(0)
-        objective = (Refinement if words is STUDENT else Contrastive)(CPC(config.model), config.loss).cuda()
+        objective = objective_for(stage, config, Inputs(audio[0], lengths, lengths))
         settings = config.optim.model_copy(update={"cuda_graphs": graphs, "ema": 0.9})
         stepper = Stepper(objective, Augmenter(config.augment), settings, hardware, 0)
-        if words is STUDENT:
-            stepper.begin_phase(1, lambda *_: iter(audio.cuda()), 0)
         for step in range(8):
             torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
             try:
-                outcome = stepper.step(step, {step: Batch(audio[step], lengths, lengths, {})}, 1e-4 * step)
+                outcome = stepper.step(step, {step: Inputs(audio[step], lengths, lengths)}, 1e-4 * step)
             finally:
                 torch.cuda.set_sync_debug_mode("default")
         results.append((outcome.totals["loss"], outcome.gradient_norms))
@@ -83,7 +102,7 @@ def test_a_bad_step_is_skipped_inside_a_graph():
     lengths, moved = torch.full((4,), 5120), []
     for step, scale in enumerate([1, 1, 1, 1, torch.nan, 1]):
         before = stepper.weights[0].detach().clone()
-        stepper.step(step, {step: Batch(scale * torch.randn(4, 5120), lengths, lengths, {})}, 1e-3)
+        stepper.step(step, {step: Inputs(scale * torch.randn(4, 5120), lengths, lengths)}, 1e-3)
         moved.append(not torch.equal(before, stepper.weights[0]))
     assert moved == [True, True, True, True, False, True]
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from cpc_speech.api import load_finetuned
-from tests.helpers import TINY, finished, launched, torchrun, write_audio, write_corpus
+from tests.helpers import TINY, finished, for_finetuning, launched, torchrun, write_audio, write_corpus
 from tests.test_corpora import write
 
-QUICK = [*TINY, "finetune.width=8", "finetune.layers=0", "max_steps=1"]
+QUICK = [*for_finetuning(TINY), "finetune.width=8", "finetune.layers=0", "max_steps=1"]
 TEXTS = ["ab", "ba", "a b", "b a", "ab a", "ba b"]
 
 

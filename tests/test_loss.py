@@ -9,7 +9,7 @@ from cpc_speech.model.layers.dropout import dropout
 from cpc_speech.model.layers.predictors import _causal_attention
 from cpc_speech.model.objectives.base import Inputs, as_metrics
 from cpc_speech.model.objectives.infonce import CORRECT, COUNT, LOSS, InfoNCE, draw_candidates, name_sums
-from cpc_speech.model.settings import LossSettings
+from cpc_speech.model.objectives.settings import LossSettings
 from cpc_speech.training.process.hardware import Hardware
 from tests.helpers import VARIANTS, config_of, objective_of
 
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
         ["modified", "loss.positions=6"],
         ["modified", "loss.positions=0"],
         ["paper", "model.context_layers=2", "loss.offset=auto"],
-        ["model.stride=1", "loss.negatives=5", "model.voice_span=9"],
+        ["model.stride=1", "loss.negatives=5", "model.slow_span=9"],
     ],
 )
 @pytest.mark.parametrize(

@@ -8,10 +8,12 @@ import soundfile
 import torch
 
 from cpc_speech.api import CPC, Contrastive, load_config
-from cpc_speech.configs.schema import AugmentSettings, OptimSettings
+from cpc_speech.configs.training import AugmentSettings, OptimSettings
 from cpc_speech.model import load_model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
+from cpc_speech.model.features import pieces
+from cpc_speech.model.features.streaming import BatchStream
 from cpc_speech.model.layers.context import SpanAttentionLayer
 from cpc_speech.model.layers.convolution import convolve
 from cpc_speech.model.layers.frontend import FRONTENDS, Frontend, LogMel
@@ -92,11 +94,11 @@ def test_alone_batched_chunked_and_streamed_features_agree(words, layer, monkeyp
     assert whole.shape == (len(audio) // 160, model.dim(layer))
 
     batch = np.stack([np.pad(audio, (0, 4000)), noise(25_013)])
-    batched = features.BatchStream(model, layer, 2).push(batch, last=True)[0, : len(whole)]
+    batched = BatchStream(model, layer, 2).push(batch, last=True)[0, : len(whole)]
     stream, cuts = model.stream(layer=layer), np.sort(np.random.default_rng(1).integers(len(audio), size=40))
     streamed = np.concatenate([*map(stream.push, np.split(audio, [0, 1, *cuts])), stream.finish()])
     alone = model.features(audio, layer=layer)
-    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 1)
+    monkeypatch.setattr(pieces, "LONGEST_PIECE", 1)
     for other in (alone, batched, streamed, model.features(audio, layer=layer)):
         np.testing.assert_allclose(other, whole, atol=1e-4, rtol=0)
 
@@ -114,7 +116,7 @@ def test_onnx_agrees_at_other_lengths_and_batches(words):
 def test_cepstra_are_standardised_and_the_untrained_baseline_hears_the_same():
     model, clips = model_of(["model.cepstra=5"]), torch.randn(6, 8000) * torch.rand(6, 1)
     model.calibrate(list(clips))
-    for network in (model, baselines(NetworkSource(model))["untrained"].extractor):
+    for network in (model, baselines(NetworkSource(model))["untrained"].network):
         cepstra = network.cepstra["main"](network.frontend(clips)).flatten(0, 1)
         torch.testing.assert_close(cepstra.mean(0), torch.zeros(5), atol=1e-4, rtol=0)
         torch.testing.assert_close(cepstra.std(0), torch.ones(5), atol=1e-4, rtol=0)

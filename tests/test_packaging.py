@@ -16,7 +16,7 @@ from cpc_speech.model import load_model
 tiny = dict(word.split("=") for word in {TINY[1:]})
 run = ex.run(named_configs=["paper"], config_updates=tiny | {{"max_steps": 2}})
 ex.run("probe", {{"checkpoint": str(run._id), "probe.baselines": False, "probe.max_frames": 999}})
-assert load_model("pretrained").is_trained("phones")
+assert "phones" in load_model("pretrained").layers
 assert len(load_model("logs/1").features([0.0] * 800)) == 5
 """
 

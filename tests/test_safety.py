@@ -98,14 +98,14 @@ def test_two_commands_cannot_write_one_folder_at_once(cpc, trained, monkeypatch,
 
 def test_damaged_weights_give_no_features(refused, trained):
     def fill(name, value):
-        return lambda tensors: tensors[f"model.{name}"].fill_(value)
+        return lambda tensors: tensors[name].fill_(value)
 
     old, new = OLD_RUN / "best.safetensors", trained / "best.safetensors"
     huge = json.dumps({"width": 8192, "context_dim": 8192, "context_layers": 64})
     cases = {
-        "NaN": altered(old, "nan.safetensors", fill("frontend.mean", np.nan)),
-        "not finite": altered(old, "zero.safetensors", fill("frontend.deviation", 0)),
-        "checksum": altered(new, "flipped.safetensors", fill("frontend.mean", 1)),
+        "NaN": altered(old, "nan.safetensors", fill("model.frontend.mean", np.nan)),
+        "not finite": altered(old, "zero.safetensors", fill("model.frontend.deviation", 0)),
+        "checksum": altered(new, "flipped.safetensors", fill("parts.cpc.frontend.mean", 1)),
         "do not match its settings": altered(old, "wide.safetensors", model=json.dumps({"width": 4096})),
         "the limit is": altered(old, "huge.safetensors", model=huge),
     }

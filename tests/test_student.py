@@ -1,4 +1,4 @@
-"""The default recipe: CPC, then a student of its clusters, and a fitted voice layer."""
+"""The default recipe: CPC, then a student of its clusters, and a voice."""
 
 import shutil
 import signal
@@ -11,13 +11,16 @@ from scipy.fft import dct
 from scipy.stats import multivariate_normal
 from torch.nn import functional as F
 
-from cpc_speech.api import CPC, InputError, Inputs, load_config, load_model, to_onnx
+from cpc_speech.api import CPC, InputError, Inputs, Student, load_config, load_model, to_onnx
 from cpc_speech.data.split import hold_out
 from cpc_speech.main import main
+from cpc_speech.model.features import pieces
 from cpc_speech.model.layers import spectrum, supervector
 from cpc_speech.model.layers.blocks import Blocks
-from cpc_speech.model.objectives.refinement import Refinement, balanced
-from cpc_speech.model.storage import PRETRAINED_FILE, read_model_file
+from cpc_speech.model.layers.masks import frame_masks
+from cpc_speech.model.objectives.clusters import ClusterPrediction, sinkhorn_knopp
+from cpc_speech.model.storage import read_model_file
+from cpc_speech.training.teachers import PartTeacher
 from cpc_speech.validation.speakers import speaker_pairs
 from tests.helpers import (
     ROOT,
@@ -27,10 +30,10 @@ from tests.helpers import (
     config_of,
     curve,
     needs_speech,
+    part_of,
     read,
     same,
     table_of,
-    weights,
     write_audio,
     write_corpus,
 )
@@ -41,11 +44,11 @@ def refined(tmp_path_factory, demo):
     logs = tmp_path_factory.mktemp("refined")
     sizes = [
         "data.window=16000",
-        "model.voice_components=16",
-        "model.embedding_dim=32",
+        "voice.components=16",
+        "voice.supervector_dim=32",
         "validation.windows=64",
     ]
-    main(["with", *TINY, *STUDENT, *sizes, "max_steps=200", "validate_every=20", f"log_dir={logs}"])
+    main(["with", *TINY, *STUDENT, *sizes, "max_steps=230", "validate_every=20", f"log_dir={logs}"])
     return logs / "1"
 
 
@@ -53,15 +56,16 @@ def speech(demo):
     return table_of(demo / "voice03/take0/voice03-take0-1.flac").read(0)
 
 
-def test_each_phase_learns_and_the_best_model_is_of_the_last(refined):
-    phases, loss = curve(refined, "optim.phase"), curve(refined, "loss.valid")
+def test_each_stage_learns_and_the_best_model_is_of_the_last(refined):
+    stages, loss = curve(refined, "optim.stage"), curve(refined, "loss.valid")
     config, accuracy = read(refined, "config"), curve(refined, "speaker.accuracy")
-    assert sorted(set(phases.values())) == list(range(1, config["loss"]["rounds"] + 2))
-    assert loss[20] < loss[0] and loss[200] < 0.9 * curve(refined, "loss.valid_chance")[200]
-    assert read_model_file(refined).step == min(
-        (s for s in loss if phases.get(s) == phases[200]), key=loss.get
-    )
-    assert accuracy[200] > accuracy[0]
+    assert sorted(set(stages.values())) == list(range(1, config["clusters"]["rounds"] + 3))
+    ends = {stage: step for step, stage in stages.items()}
+    last_round, voice = ends[4], ends[5]
+    chance = curve(refined, "loss.valid_chance")
+    assert loss[20] < loss[0] and loss[last_round] < 0.9 * chance[last_round]
+    assert read_model_file(refined).step == min((step for step in loss if step > last_round), key=loss.get)
+    assert curve(refined, "speaker.accuracy_voice")[voice] > accuracy[0]
 
 
 def test_cepstra_match_the_textbook():
@@ -73,7 +77,8 @@ def test_cepstra_match_the_textbook():
     mels = power @ filters.T / filters.sum(1)
     logs = np.log(mels + 5e-4 * mels.mean(0) + 2e-5 * mels.mean())
     expected = dct(logs - logs.mean(0), norm="ortho")[:, :13] * 0.15 * np.sqrt(np.arange(1, 14))
-    found = spectrum.CentredCepstra(13)(spectrum.Power()(torch.tensor(audio).float()[None]))
+    power = spectrum.Spectrogram()(torch.tensor(audio).float()[None])
+    found = spectrum.NormalisedCepstra(13)(power, frame_masks(power, "audible"))
     np.testing.assert_allclose(found[0], expected, atol=1e-3)
 
 
@@ -100,13 +105,14 @@ def test_balancing_matches_sinkhorns_algorithm_on_the_real_rows():
     expected = scores[:40].softmax(1)
     for _ in range(2):
         expected = F.normalize(F.normalize(expected, 1, 0), 1, 1)
-    torch.testing.assert_close(balanced(scores, real, 2 * real), F.pad(2 * expected, (0, 0, 0, 10)))
+    torch.testing.assert_close(sinkhorn_knopp(scores, real, 2 * real), F.pad(2 * expected, (0, 0, 0, 10)))
 
 
 def test_the_voice_layer_matches_a_supervector_computed_frame_by_frame(refined, demo):
     model, audio = load_model(refined), torch.from_numpy(speech(demo)[:19200])[None]
-    voice = model.voice
-    x, is_speech = (each[0].double().numpy() for each in voice._cepstra(model.power(audio)))
+    network = model.networks["voice"]
+    voice = network.supervector
+    x, is_speech = (each[0].double().numpy() for each in voice.speech(*network.listen(audio)))
     x, means, variances, shares = (
         x[is_speech[:, 0] > 0],
         *(b.double().numpy() for b in (voice.means, voice.variances, voice.weights)),
@@ -120,7 +126,7 @@ def test_the_voice_layer_matches_a_supervector_computed_frame_by_frame(refined, 
     )
     vector = ((adapted - means) * np.sqrt(shares / variances)).ravel()
     expected = (vector / np.linalg.norm(vector) - voice.centre.numpy()) @ voice.axes.numpy()
-    np.testing.assert_allclose(voice(model.power(audio))[0, 7], expected, atol=1e-3)
+    np.testing.assert_allclose(network.frames(audio, "voice.supervector")[0, 7], expected, atol=1e-3)
 
 
 @pytest.mark.parametrize("layer", ["phones", "voice", "context"])
@@ -138,7 +144,7 @@ def test_gain_does_not_matter_and_onnx_agrees(refined, demo, layer):
 
 
 def test_padding_changes_no_hidden_state(refined, demo):
-    model, audio = load_model(refined), torch.from_numpy(speech(demo)[:9600])
+    model, audio = load_model(refined).main, torch.from_numpy(speech(demo)[:9600])
     batch = torch.stack([F.pad(audio, (0, 6400)), torch.randn(16000)])
     torch.testing.assert_close(
         model.hidden(batch)[0, :30], model.hidden(F.pad(audio, (0, 640))[None])[0, :30], atol=1e-4, rtol=0
@@ -146,7 +152,7 @@ def test_padding_changes_no_hidden_state(refined, demo):
 
 
 def test_extract_equals_the_python_call_in_pieces_too(cpc, refined, monkeypatch):
-    monkeypatch.setattr(features, "SAMPLES_AT_ONCE", 24_000)
+    monkeypatch.setattr(pieces, "LONGEST_PIECE", 24_000)
     files = [
         write_audio(f"corpus/{n}.flac", seconds, seed=n) for n, seconds in enumerate([0.005, 1.01, 4.21])
     ]
@@ -171,7 +177,7 @@ def test_a_run_stopped_before_its_student_gives_no_untrained_features(train, cpc
     train(*STUDENT, "max_steps=50", status=143)
     write_corpus()
     assert "[frames, 16]" in cpc("extract", "checkpoint=1", "corpus=corpus", "out=out").out
-    assert "has not trained" in refused(
+    assert "and not 'phones'" in refused(
         "extract", "checkpoint=1", "corpus=corpus", "out=other", "layer=phones"
     )
 
@@ -180,24 +186,23 @@ def test_it_trains_without_speakers_and_on_from_a_student(train, cpc, refined):
     for number in range(6):
         write_audio(f"corpus/{number}.wav", 0.2 + number / 4, seed=number)
     train(*STUDENT, "corpus=corpus", "max_steps=6", "precision=fp16")
-    assert "speaker.accuracy" not in read(1, "metrics") and load_model("logs/1").is_trained("phones")
-    cpc("train", f"init_from={refined}", "corpus=corpus", "max_steps=3", "validation.figures=false")
-    before, after = (
-        {name: x for name, x in weights(run).items() if name.startswith("model.contexts")}
-        for run in (refined, 2)
-    )
-    assert same(before, after) and curve(2, "optim.phase")[1] == 2
+    assert "speaker.accuracy" not in read(1, "metrics") and "phones" in load_model("logs/1").layers
+    out = cpc("train", f"init_from={refined}", "corpus=corpus", "max_steps=3", "validation.figures=false").out
+    before, after = (part_of(run, "cpc") for run in (refined, 2))
+    assert same(before, after) and "Stage 1 of 4, student 1" in out
 
 
 @pytest.mark.parametrize(
     "word",
     [
-        *(f"loss.{word}" for word in ("softness=0.2", "warp=0", "colour=0", "mask=0", "unmasked_weight=0.9")),
+        *(f"clusters.{word}" for word in ("temperature=0.2", "mask=0", "unmasked_weight=0.9", "count=9")),
         *(
-            f"model.{word}"
-            for word in ("student_attention=false", "student_cepstra=13", "detail_cepstra=5", "detail_gain=1")
+            f"student.{word}"
+            for word in ("vtlp=0", "equalisation=0", "telephone=1", "normalise_over=audible")
         ),
-        *(f"model.{word}" for word in ("hidden_gain=0", "posterior_temperature=1")),
+        *(f"student.{word}" for word in ("layers=3", "width=8", "stride=4", "attention=false", "cepstra=13")),
+        *(f"student.{word}" for word in ("detail_cepstra=5", "detail_gain=1", "hidden_gain=0")),
+        "student.posterior_temperature=1",
     ],
 )
 def test_each_setting_has_an_effect(word):
@@ -207,9 +212,12 @@ def test_each_setting_has_an_effect(word):
             config_of(*STUDENT, *words),
             torch.randn(2, 5120) * torch.rand(2, 32).repeat_interleave(160, 1),
         )
-        objective = Refinement(CPC(config.model), config.loss)
-        objective.begin_phase(1, lambda *_: [audio], 0)
-        loss = objective(Inputs(audio, torch.full((2,), 5120), torch.zeros(2)))["loss"]
+        batch = Inputs(audio, torch.full((2,), 5120), torch.zeros(2))
+        objective = ClusterPrediction(
+            Student(config.student), config.clusters, PartTeacher(CPC(config.model))
+        )
+        objective.fit_clusters([batch])
+        loss = objective(batch)["loss"]
         return loss[0].item(), objective.model(audio).abs().sum().item()
 
     assert outcome() == outcome() != outcome(word)
@@ -217,7 +225,8 @@ def test_each_setting_has_an_effect(word):
 
 def test_the_large_recipe_builds():
     config = load_config("large")
-    assert CPC(config.model).features(np.ones(800), layer="phones").shape == (5, 1037)
+    objective = ClusterPrediction(Student(config.student), config.clusters, PartTeacher(CPC(config.model)))
+    assert objective.model.features(np.ones(800), layer="phones").shape == (5, 1037)
 
 
 def test_speakers_are_tested_on_other_recordings(demo):
@@ -228,8 +237,9 @@ def test_speakers_are_tested_on_other_recordings(demo):
 def test_format_2_files_still_open(cpc):
     shutil.copytree(ROOT / "tests/fixtures/format-2/run", "logs/1")
     write_corpus()
+    layers = ("phones", "voice", "context", "encoder")
     model, expected = load_model("logs/1"), np.load(ROOT / "tests/fixtures/format-2/features.npy")
-    found = np.concatenate([model.features("corpus/s0/s0u0.wav", layer=layer) for layer in model.layers], 1)
+    found = np.concatenate([model.features("corpus/s0/s0u0.wav", layer=layer) for layer in layers], 1)
     np.testing.assert_allclose(found[::25], expected, atol=1e-3)
     assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
 
@@ -238,7 +248,10 @@ def test_pretrained_is_small_and_works_with_no_run(cpc):
     write_corpus(speakers=1)
     for command in ("extract", "embed", "units"):
         cpc(command, "checkpoint=pretrained", "corpus=corpus", f"out={command}")
-    assert PRETRAINED_FILE.stat().st_size < 12e6 and np.load("extract/s0u0.npy").shape[1] <= 512
+    assert (
+        read_model_file("pretrained").path.stat().st_size < 12e6
+        and np.load("extract/s0u0.npy").shape[1] <= 512
+    )
 
 
 @pytest.mark.slow

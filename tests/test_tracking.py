@@ -43,7 +43,7 @@ def test_tensorboard_has_what_shows_a_runs_health(trained):
 
 
 def test_paper_has_histograms_of_every_layer_and_fp16_its_scale(train):
-    train("paper", "model.voice_dim=0", "precision=fp16", "max_steps=8")
+    train("paper", "model.slow_dim=0", "precision=fp16", "max_steps=8")
     tags = EventAccumulator("logs/1/tensorboard").Reload().Tags()
     assert {*(f"Conv/weights-{n}" for n in range(5)), "GRU/weight_ih_l0", "GRU/weight_hh_l0"} <= set(
         tags["histograms"]

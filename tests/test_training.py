@@ -1,16 +1,16 @@
 import math
 import re
 from pathlib import Path
+from unittest import mock
 
-import numpy as np
 import pytest
-import soundfile
 import torch
 
-from cpc_speech.configs.schema import OptimSettings, ValidationSettings
+from cpc_speech.configs.training import OptimSettings, ValidationSettings
 from cpc_speech.data.batches.augment import Augmenter
-from cpc_speech.data.batches.loader import Batch
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.networks.cpc import CPC
+from cpc_speech.model.objectives.base import Inputs
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.storage import read_model_file
 from cpc_speech.training import setup
@@ -71,8 +71,8 @@ def test_variants_train(train, words):
     train(*words, "max_steps=2")
     assert math.isfinite(curve(1, "loss.valid")[2])
     assert curve(1, "gradient.encoder")[2] > 0
-    moments = torch.load("logs/1/checkpoints/step-2.pt")["stepper"]["optimiser"].values()
-    assert all(state["step"] == 2 for state in moments)
+    moments = torch.load("logs/1/checkpoints/step-2.pt")["stepper"]["optimiser"]["adam"].values()
+    assert {state["step"].item() for state in moments} == {2}
 
 
 def test_limits_and_their_default(train):
@@ -118,7 +118,8 @@ def test_the_best_model_is_the_best_validated(train, words, metric, pick):
     train("max_steps=40", "validate_every=10", "validation.speakers=3", *words)
     values = curve(1, metric)
     assert list(values) == [0, 10, 20, 30, 40] and curve(1, "speaker.chance")[0] == 1 / 3
-    assert read_model_file("logs/1").step == pick(list(values)[1:], key=values.get)
+    by_loss = sorted(list(values)[1:], key=curve(1, "loss.valid").get)  # which breaks ties
+    assert read_model_file("logs/1").step == pick(by_loss, key=values.get)
 
 
 def test_validation_is_repeatable_held_out_and_leaves_training_alone(train, demo):
@@ -132,9 +133,15 @@ def test_validation_is_repeatable_held_out_and_leaves_training_alone(train, demo
 
 
 def test_collapse_and_chance_are_reported(train):
-    for file in write_corpus():
-        soundfile.write(file, np.zeros(16000), 16000)
-    assert "has collapsed" in train("corpus=corpus", "max_steps=2").err
+    class Deaf(CPC):
+        def encode(self, audio):
+            return [0 * codes for codes in super().encode(audio)]
+
+        def summarise(self, codes, state=None):
+            return [0 * context for context in super().summarise(codes, state)[0]], None
+
+    with mock.patch("cpc_speech.model.bundle.CPC", Deaf):
+        assert "has collapsed" in train("max_steps=2").err
     assert "no better than chance" in train("max_steps=200", "learning_rate=1e-12").err
 
 
@@ -156,7 +163,7 @@ def test_a_streak_of_bad_steps_fails_and_spares_the_checkpoints(train, monkeypat
 
 def stepper_of(precision="fp32", **settings):
     torch.manual_seed(0)
-    objective = objective_of("model.voice_dim=0", "model.dropout=0", "loss.dropout=0")
+    objective = objective_of("model.slow_dim=0", "model.dropout=0", "loss.dropout=0")
     return Stepper(
         objective,
         Augmenter(config_of("augment.speed=0").augment),
@@ -168,7 +175,7 @@ def stepper_of(precision="fp32", **settings):
 
 def batch_of(seed, rows=4):
     audio = torch.randn(rows, 5120, generator=torch.Generator().manual_seed(seed))
-    return Batch(audio, torch.full((rows,), 5120), torch.zeros(rows), {})
+    return Inputs(audio, torch.full((rows,), 5120), torch.zeros(rows))
 
 
 def gradient(batches, stepper=None):
@@ -184,7 +191,7 @@ def test_a_bad_step_leaves_weights_and_optimiser_untouched(precision):
 
     def state():
         moments = [value for state in stepper.optimiser.adam.state.values() for value in state.values()]
-        moments += stepper.optimiser.momenta
+        moments += stepper.optimiser.momenta.values()
         return torch.cat([tensor.detach().flatten() for tensor in [*stepper.weights, *moments]])
 
     before, bad = state(), batch_of(1)
@@ -227,7 +234,11 @@ def test_clipping_weight_decay_and_averaging():
 def test_model_files_hold_the_averaged_weights(train):
     train("max_steps=20", "optim.ema=0.9")
     stored = torch.load("logs/1/checkpoints/step-20.pt")["stepper"]
-    published = {name: tensor for name, tensor in weights(1).items() if name != "seen"}
+    published = {
+        name.replace("parts.cpc.", "model.").removeprefix("objective."): tensor
+        for name, tensor in weights(1).items()
+        if name != "seen"
+    }
     assert same(published, stored["averaged"]) and not same(published, stored["weights"])
 
 

@@ -137,7 +137,11 @@ class Monitor:
         stage = self.running.stage
         rival = self._best_of_stage()
         value = state.metrics[criterion.best]
-        if not criterion.prefers(value, rival.value if rival else None):
+        if rival and value == rival.value:  # as error rates on a small held-out set often are
+            is_better = state.metrics["loss.valid"] < rival.metrics["loss.valid"]
+        else:
+            is_better = criterion.prefers(value, rival.value if rival else None)
+        if not is_better:
             return
         metrics = state.metrics
         objective = stage.kind
