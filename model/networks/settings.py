@@ -149,6 +149,8 @@ class VoiceSettings(Settings):
     """Gaussians in the mixture whose supervector is the second part of the layer voice"""
     supervector_dim: int = Field(200, ge=0, le=2048)
     """the principal axes of that supervector that are kept; 0 leaves the mixture out"""
+    supervector_gain: PositiveFloat = 0.7
+    """the norm of the supervector in the layer voice, where the embedding has norm 1"""
     normalise_over: NormaliseOver = "speech"
     """the frames from which the voice takes an utterance's level; speech also removes a DC offset"""
 

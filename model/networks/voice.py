@@ -119,8 +119,8 @@ class Voice(Network):
                 cepstra, is_speech = self.supervector.speech(power, masks)
                 statistics = self.supervector.statistics(Speech(_in_blocks(cepstra), _in_blocks(is_speech)))
                 vectors.append(self.supervector(_sum_nearby(statistics)))
-            if len(vectors) > 1:  # the two count equally
-                vectors = [F.normalize(each, dim=2) for each in vectors]
+            if len(vectors) > 1:
+                vectors[1] = self.settings.supervector_gain * F.normalize(vectors[1], dim=2)
             return repeat_frames(torch.cat(vectors, 2), BLOCK * STRIDE)
 
 

@@ -88,7 +88,7 @@ class SpeakerSettings(Settings):
     """the share of crops that get simulated noise"""
     equalisation: float = Field(0.3, ge=0, le=3)
     """the strength of the random equaliser that simulates a microphone"""
-    telephone: float = Field(0.2, ge=0, le=1)
+    telephone: float = Field(0.3, ge=0, le=1)
     """the share of utterances that are heard through a telephone's band"""
 
 
