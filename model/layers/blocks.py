@@ -42,9 +42,11 @@ class Blocks(nn.Module):
         self.blocks = nn.ModuleList(Block(width, number) for number in range(layers))
 
     def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
+        # At full width, since a CPU is slow to broadcast along the last axis in bf16.
+        kept = padding_mask.to(x.dtype).expand_as(x).contiguous()
         for number, block in enumerate(self.blocks):
             if self.attention and number == len(self.blocks) // 2:
                 x = x + self.attention(layer_norm(x), padding_mask)
-            normed = layer_norm(x) * padding_mask.to(x.dtype)
+            normed = layer_norm(x) * kept
             x = x + block(dropout(normed, self.dropout_rate, self.training), block.dilation)
         return x
