@@ -1,8 +1,10 @@
 """Your own encoder: gated linear units over stacked frames.
 
-python main.py with streaming network=examples/own_encoder.py:GatedCPC
+python main.py with network=examples/own_encoder.py:GatedCPC
 python main.py extract with network=examples/own_encoder.py:GatedCPC checkpoint=1 out=features
 """
+
+import math
 
 from torch import Tensor, nn
 
@@ -23,4 +25,5 @@ class GatedEncoder(nn.Module):
 
 class GatedCPC(CPC):
     def make_encoder(self, channels, settings) -> nn.Module:
-        return GatedEncoder(channels, settings.stride, settings.width)
+        # The front end gives frames or, in the waveform recipes, samples: this many for each position.
+        return GatedEncoder(channels, math.prod(settings.strides), settings.width)

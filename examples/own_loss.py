@@ -1,30 +1,40 @@
 """Your own loss: autoregressive predictive coding (Chung et al. 2019), which regresses on later log-mels.
 
-    python main.py with streaming objective=examples/own_loss.py:PredictMels
+    python main.py with objective=examples/own_loss.py:PredictMels
 
-The trainer supplies resuming, ranks, mixed precision and tracking.
+It trains the CPC network of any recipe. The trainer supplies resuming, ranks, mixed precision and tracking.
 """
 
 import torch
 from torch import nn
+from torchaudio.transforms import MelSpectrogram
 
 from cpc_speech.api import Inputs, Objective, Totals, total
 
-AHEAD = 3
+AHEAD = 3  # frames
+FRAME = 160  # samples
+MELS = 40
 
 
 class PredictMels(Objective):
     def __init__(self, model, settings) -> None:
         super().__init__(model, settings)
-        self.head = nn.Linear(model.dim("context"), model.frontend.channels)
+        self.mels = MelSpectrogram(n_fft=400, hop_length=FRAME, n_mels=MELS)
+        self.head = nn.Linear(model.dim(), MELS)
 
     def forward(self, batch: Inputs) -> Totals:
-        mels = self.model.frontend(batch.audio)[:, AHEAD:]
-        contexts = self.model(batch.audio, "context")[:, :-AHEAD]
-        errors = (self.head(contexts) - mels).abs().mean(2)
-        frames = torch.arange(AHEAD, AHEAD + errors.shape[1], device=errors.device)
-        real = frames < batch.lengths[:, None] // 160  # the rest is padding
+        features = self.model(batch.heard)
+        frames = features.shape[1]
+        with torch.autocast(features.device.type, enabled=False):
+            log_mels = (self.mels(batch.audio) + 1e-4).log().transpose(1, 2)
+        targets = log_mels[:, AHEAD:frames]
+        errors = (self.head(features[:, :-AHEAD]) - targets).abs().mean(2)
+        errors_of_the_mean = (targets - targets.mean(1, keepdim=True)).abs().mean(2)
+
+        times = torch.arange(AHEAD, frames, device=features.device)
+        padding_mask = times < batch.lengths[:, None] // FRAME
+        count = padding_mask.sum()
         return {
-            "loss": total((errors * real).sum(), real.sum()),
-            "loss.of_the_mean": total((mels.abs().mean(2) * real).sum(), real.sum()),  # only logged
+            "loss": total((errors * padding_mask).sum(), count),
+            "loss.of_the_mean": total((errors_of_the_mean * padding_mask).sum(), count),  # only logged
         }

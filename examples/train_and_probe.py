@@ -14,11 +14,16 @@ class PrintLoss(Tracker):
             print(f"step {step}: held-out loss {values['loss.valid']:.3f}")
 
 
-config = load_config(*sys.argv[1:])
-trained = train(config, folder="my-run", tracker=PrintLoss())
+def main() -> None:
+    config = load_config(*sys.argv[1:])
+    trained = train(config, folder="my-run", tracker=PrintLoss())
 
-source = NetworkSource(trained.model, trained.model.speaker_layer)
-probes = Probes(load_corpus(config.corpus, config.audio_root, config.data), settings=config.probe)
-report = probes.score(source, beside=baselines(source))
-for name, row in report.probes.items():
-    print(f"{name}: {row['model']['value']:.1%}, untrained {row['untrained']['value']:.1%}")
+    source = NetworkSource(trained.model, trained.model.speaker_layer)
+    probes = Probes(load_corpus(config.corpus, config.audio_root, config.data), settings=config.probe)
+    report = probes.score(source, beside=baselines(source))
+    for name, row in report.probes.items():
+        print(f"{name}: {row['model']['value']:.1%}, untrained {row['untrained']['value']:.1%}")
+
+
+if __name__ == "__main__":
+    main()

@@ -92,10 +92,15 @@ def _checksum(tensors: dict[str, Tensor]) -> str:
     return weights_digest(dict(sorted(tensors.items())))
 
 
-def check_size(build: Callable[[], nn.Module]) -> nn.Module:
+def check_size(build: Callable[[], nn.Module]) -> nn.Module | None:
     """Build a module without its memory, and refuse one that is absurdly large."""
-    with torch.device("meta"):
-        module = build()
+    try:
+        with torch.device("meta"):
+            module = build()
+    except RuntimeError as error:
+        if "meta" not in str(error).lower():
+            raise
+        return None  # a user's module may read its tensors' values as it is built, as torchaudio's do
     count = sum(x.numel() for x in (*module.parameters(), *module.buffers()))
     if count > MAX_WEIGHTS:
         raise InputError(f"the model would have {count:,} weights, and the limit is {MAX_WEIGHTS:,}")
@@ -125,8 +130,8 @@ def _filled(build: Callable[[], nn.Module], sizes: dict[str, Any], weights: dict
     # The first build without memory takes seconds, so only settings that could be too large get one.
     widest = max(value for value in sizes.values() if isinstance(value, int))
     layers = sum(value for name, value in sizes.items() if name.endswith("layers"))
-    if 16 * (layers + 8) * widest**2 > MAX_WEIGHTS:
-        check_shapes(check_size(build))
+    if 16 * (layers + 8) * widest**2 > MAX_WEIGHTS and (outline := check_size(build)):
+        check_shapes(outline)
     with torch.random.fork_rng(devices=[]):
         module = build()
     check_shapes(module)

@@ -9,7 +9,7 @@ from cpc_speech.data.demo import demo_corpus
 from cpc_speech.main import main
 from cpc_speech.tracking import sacred_compat  # noqa: F401  (before any test imports Sacred itself)
 from cpc_speech.training.step.stepper import Stepper
-from tests.helpers import TINY, Result
+from tests.helpers import SMALL_HEAD, STUDENT, TINY, Result, write_corpus, write_transcripts
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -87,6 +87,24 @@ def trained(tmp_path_factory, demo):
         "learning_rate=5e-3",
     ]
     assert _run(["train", "with", *words, f"log_dir={logs}"]) == 0
+    return logs / "1"
+
+
+@pytest.fixture(scope="session")
+def three_parts(tmp_path_factory, demo):
+    """The folder of a brief run of the default: CPC, a student and a voice. Do not change it."""
+    logs = tmp_path_factory.mktemp("three_parts")
+    assert _run(["train", "with", *TINY, *STUDENT, "max_steps=12", f"log_dir={logs}"]) == 0
+    return logs / "1"
+
+
+@pytest.fixture(scope="session")
+def finetuned(tmp_path_factory, three_parts):
+    """The folder of a brief fine-tuning of `three_parts`. Do not change it."""
+    logs = tmp_path_factory.mktemp("finetuned")
+    labelled = write_transcripts(write_corpus(logs / "corpus"), logs / "texts.csv")
+    words = [f"checkpoint={three_parts}", *labelled, *SMALL_HEAD, "max_steps=2", f"log_dir={logs}"]
+    assert _run(["finetune", "with", *words]) == 0
     return logs / "1"
 
 

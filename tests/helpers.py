@@ -25,10 +25,9 @@ SPEECH = ROOT.parent / "shared" / "speech"
 needs_speech = pytest.mark.skipif(not SPEECH.exists(), reason="no real speech beside the checkout")
 
 # Most tests run on the recipe that streams, which has one stage. STUDENT gives the default in small.
-SMALL = ["streaming", "model.width=16", "model.context_dim=16", "loss.feedforward=32", "data.window=5120"]
-TINY = [
-    *SMALL,
-    "model.slow_dim=8",
+SMALL = ["streaming", "model.width=16", "model.context_dim=16", "loss.feedforward=32"]
+QUICK = [
+    "data.window=5120",
     "batch_size=4",
     "seed=1",
     "device=cpu",
@@ -36,6 +35,7 @@ TINY = [
     "validation.windows=16",
     "validation.figures=false",
 ]
+TINY = [*SMALL, "model.slow_dim=8", *QUICK]
 STUDENT = [
     "default",
     "model.slow_dim=0",
@@ -51,6 +51,7 @@ STUDENT = [
     "speaker.batch_size=4",
     "speaker.crop=0.2",
 ]
+SMALL_HEAD = ["finetune.width=8", "finetune.layers=1", "seed=1", "precision=fp32"]
 VARIANTS = {
     "streaming": [],
     "convolution": ["model.context=convolution", "model.context_layers=3", "loss.predictor=convolution"],
@@ -89,7 +90,7 @@ def for_finetuning(words):
 
 
 def config_of(*words):
-    return load_config(*SMALL, *words)
+    return load_config(*SMALL, "data.window=5120", *words)
 
 
 def objective_of(*words):
@@ -121,6 +122,12 @@ def write_corpus(folder="corpus", speakers=3, each=4, seconds=1.0, suffix="wav")
     ]
 
 
+def write_transcripts(files, path="texts.csv"):
+    """A manifest with a short transcript for each file. Returns the words that fine-tune on it."""
+    Path(path).write_text("path,text\n" + "".join(f"{file},ab {file.stem[-1]}\n" for file in files))
+    return [f"corpus={path}", "label=text"]
+
+
 def read(run, name):
     return json.loads((Path("logs", str(run)) / f"{name}.json").read_text())
 
@@ -128,6 +135,14 @@ def read(run, name):
 def curve(run, name):
     series = read(run, "metrics")[name]
     return dict(zip(series["steps"], series["values"], strict=True))
+
+
+def steps_by_stage(run):
+    """For a run with log_every=1: the steps of each stage, by its number from 1."""
+    steps = {}
+    for step, stage in curve(run, "optim.stage").items():
+        steps.setdefault(int(stage), []).append(step)
+    return steps
 
 
 def weights(run, name="last"):

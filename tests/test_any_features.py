@@ -179,6 +179,20 @@ def test_torch_hub_and_the_s3prl_interface(trained):
     np.testing.assert_allclose(states[-1][1, :20, : expected.shape[1]].detach(), expected, atol=1e-4)
 
 
+def test_s3prl_can_call_the_hub_with_its_own_arguments(three_parts):
+    def load(**arguments):
+        return torch.hub.load(str(ROOT), "upstream", source="local", refresh=False, **arguments)
+
+    wav = torch.randn(3300)
+    for checkpoint in (None, str(three_parts)):
+        upstream = load(ckpt=checkpoint, model_config=None).train()
+        expected = load_model(checkpoint or "pretrained").features(wav)
+        found = upstream([wav])["hidden_states"][-1][0, :, : expected.shape[1]]
+        np.testing.assert_allclose(found.detach(), expected, atol=1e-4)
+    with pytest.raises(InputError, match="model_config"):
+        load(ckpt=str(three_parts), model_config="model.yaml")
+
+
 @pytest.mark.parametrize("fault", ["missing", "shape", "kernel", "settings", "cut"])
 def test_a_damaged_cpc_audio_checkpoint_is_refused(refused, fault):
     weights = {f"gAR.baseNet.{name}": weight for name, weight in nn.GRU(8, 6).state_dict().items()}

@@ -5,13 +5,16 @@ import signal
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 import pytest
+import soundfile
 import torch
 
-from cpc_speech.api import load_finetuned
+from cpc_speech.api import InputError, load_finetuned
 from cpc_speech.model.vocabulary import Vocabulary
 from tests.helpers import (
     ROOT,
+    SMALL_HEAD,
     STUDENT,
     TINY,
     curve,
@@ -26,6 +29,7 @@ from tests.helpers import (
     weights,
     write_audio,
     write_corpus,
+    write_transcripts,
 )
 
 HEAD = ["batch_size=6", "finetune.width=32", "finetune.layers=2", "seed=1", "precision=fp32"]
@@ -87,6 +91,56 @@ def test_it_classifies(cpc, trained):
     assert Path("out/predictions.tsv").read_text().startswith("s0u0\tvery dull\ns0u1\tbright\n")
 
 
+@pytest.mark.parametrize("muon", [0, 5])
+def test_model_rate_scales_the_networks_step_and_not_the_heads(cpc, three_parts, muon):
+    words = [f"checkpoint={three_parts}", *write_transcripts(write_corpus()), *SMALL_HEAD, "max_steps=1"]
+    for rate in (1, 0.25):
+        cpc("finetune", *words, f"finetune.model_rate={rate}", f"optim.muon={muon}", "learning_rate=0.1")
+    start = weights(three_parts, "best")
+    full, quarter = weights(1), weights(2)
+    for name in part_of(1, "student"):
+        assert not torch.equal(full[name], start[name])
+        torch.testing.assert_close(4 * (quarter[name] - start[name]), full[name] - start[name])
+    assert all(torch.equal(full[name], quarter[name]) for name in full if name.startswith("head."))
+
+
+def test_from_scratch_the_network_learns_at_the_full_rate(cpc):
+    words = [*for_finetuning(STUDENT), *write_transcripts(write_corpus()), *SMALL_HEAD, "max_steps=1"]
+    for rate in (1, 0.25):
+        cpc("finetune", *words, f"finetune.model_rate={rate}")
+    assert same(weights(1), weights(2))
+
+
+def test_fine_tuning_again_keeps_the_head_and_the_symbols_that_it_knew(cpc, finetuned):
+    files = write_corpus()
+    words = [f"checkpoint={finetuned}", *write_transcripts(files), "max_steps=1", "learning_rate=1e-12"]
+    before = load_finetuned(finetuned).logits(files[0])
+    cpc("finetune", *words)
+    np.testing.assert_allclose(load_finetuned("logs/1").logits(files[0]), before, atol=1e-5)
+
+    Path("texts.csv").write_text(Path("texts.csv").read_text().replace(",ab ", ",bc "))
+    cpc("finetune", *words)
+    after = load_finetuned("logs/2")
+    assert "".join(after.vocabulary.symbols) == " 0123bc"  # it was " 0123ab", and the blank comes last
+    np.testing.assert_allclose(after.logits(files[0])[:, [0, 4, 5, 7]], before[:, [0, 4, 6, 7]], atol=1e-5)
+    assert "a new one is trained" in cpc("finetune", *words, "finetune.width=4").err
+
+
+def test_predict_takes_whatever_features_takes(finetuned):
+    model = load_finetuned(finetuned)
+    pcm = np.random.default_rng(0).integers(-9000, 9000, (44_100, 2), np.int16)
+    soundfile.write("a.wav", pcm, 44_100)
+    expected = model.logits("a.wav")
+    assert expected.shape == (50, 8) and model.predict("a.wav") == model.predict(Path("a.wav")) != ""
+    for audio in (pcm, pcm.T, pcm / 32768, (pcm / 32768).mean(1), torch.from_numpy(pcm / 32768).float()):
+        np.testing.assert_allclose(model.logits(audio, 44_100), expected, atol=1e-3)
+        assert model.predict(audio, 44_100) == model.predict("a.wav")
+    for samples in (0, 1, 319):
+        assert len(model.predict(np.zeros(samples))) <= 1
+    with pytest.raises(InputError, match="NaN"):
+        model.predict(np.full(8000, np.nan))
+
+
 def test_error_rates_count_edits():
     errors = Vocabulary(label="text", kind="characters").errors(
         ["the cat", "e\u0301"], ["the  bats", "\u00e9"]
@@ -116,7 +170,6 @@ def test_two_ranks_equal_one_accumulating(cpc, trained, labelled):
         *HEAD,
         "label=text",
         "max_steps=4",
-        "optim.muon=0",
         "finetune.model_rate=0.7",
     ]
     with launched("finetune", "with", *words, runner=torchrun()) as process:

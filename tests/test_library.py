@@ -1,4 +1,4 @@
-"""Sacred as its docs describe it, the Python API, and the examples."""
+"""Sacred as its docs describe it, and the Python API."""
 
 import json
 import logging
@@ -16,21 +16,15 @@ from cpc_speech import api
 from cpc_speech.experiment import ex
 from cpc_speech.model.storage import read_model_file
 from tests.helpers import (
-    ROOT,
     TINY,
     curve,
-    finished,
     free_port,
-    launched,
     read,
     same,
-    torchrun,
-    weights,
     write_corpus,
 )
 
 UPDATES = dict(word.split("=") for word in TINY[1:])
-OWN_LOSS = f"objective={ROOT}/examples/own_loss.py:PredictMels"
 
 
 class Notebook(RunObserver):
@@ -138,46 +132,3 @@ def test_your_own_feature_source_is_brought_to_100_frames_a_second():
     write_corpus()
     assert api.write_features(Halves(), api.load_corpus("corpus"), "out").written == 12
     assert np.load("out/s0u0.npy")[:, 0].tolist() == [min(frame // 2, 48) for frame in range(100)]
-
-
-def test_your_own_loss_resumes_bit_for_bit(train, cpc, refused, stop_after):
-    words = [OWN_LOSS, "max_steps=30", "log_every=4", "precision=bf16"]
-    train(*words)
-    stop_after(13, signal.SIGTERM)
-    train(*words, status=143)
-    cpc("train", "resume=2")
-    assert same(weights(1), weights(3)) and curve(1, "loss.train") == curve(3, "loss.train")
-    assert curve(1, "loss.valid")[30] < curve(1, "loss.valid")[0] and curve(1, "loss.valid_of_the_mean")
-    assert "no subclass of Objective called Mels" in refused("train", OWN_LOSS.replace("Predict", ""))
-    assert "cannot be imported" in refused("train", "objective=nowhere:Loss")
-
-
-@pytest.mark.slow
-def test_your_own_loss_on_two_ranks_equals_one_accumulating(train):
-    with launched("with", *TINY, OWN_LOSS, "max_steps=6", runner=torchrun()) as process:
-        finished(process)
-    train(OWN_LOSS, "max_steps=6", "optim.accumulate=2")
-    torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)
-
-
-def test_your_own_encoder_trains_and_extracts(train, cpc, refused):
-    network, words = (
-        f"network={ROOT}/examples/own_encoder.py:GatedCPC",
-        ["checkpoint=1", "corpus=corpus", "out=out"],
-    )
-    write_corpus()
-    train(network, "max_steps=2")
-    assert "class GatedCPC" in refused("extract", *words)
-    assert "Wrote 12 files" in cpc("extract", network, *words).out
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("example", "text"), [("train_and_probe", "untrained"), ("sweep", "speaker accuracy: ")]
-)
-def test_the_example_programs_run(example, text):
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    with launched(
-        *TINY[1:], "max_steps=3", runner=["-m"], program=f"examples.{example}", env=environment
-    ) as process:
-        assert text in finished(process)

@@ -10,6 +10,7 @@ import torch
 
 from tests.helpers import (
     ROOT,
+    SMALL_HEAD,
     STUDENT,
     TINY,
     curve,
@@ -22,6 +23,7 @@ from tests.helpers import (
     wait_for,
     weights,
     write_corpus,
+    write_transcripts,
 )
 
 
@@ -38,7 +40,9 @@ def patched_main(patch):
     return "patched.py"
 
 
-@pytest.mark.parametrize("recipe", [[], pytest.param([*STUDENT, "optim.muon=0"], marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "recipe", [pytest.param([], marks=pytest.mark.slow), STUDENT], ids=["streaming", "default"]
+)
 def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train, recipe):
     write_corpus(speakers=2, each=2)  # fewer files than ranks x batch
     program = patched_main("torch.save(self.objective.state_dict(), f'rank{rank}.pt')")
@@ -48,10 +52,10 @@ def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train, reci
     assert os.listdir("logs") == ["1"] and same(torch.load("rank0.pt"), torch.load("rank1.pt"))
 
     train(*words, f"seed={read(1, 'config')['seed']}", "optim.accumulate=2")
-    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-2 if recipe else 1e-5)
-    if recipe:
-        return
+    assert curve(1, "loss.train") == pytest.approx(curve(2, "loss.train"), rel=1e-5)
     torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)
+    if recipe:
+        return  # the rest starts from the last stage's objective, which only a run of one stage keeps
     train(*words, "init_from=logs/1/last.safetensors")
     for name in ("loss.valid", "accuracy.valid"):
         assert curve(3, name)[0] == curve(1, name)[12]
@@ -88,3 +92,49 @@ def test_two_ranks_resume_one_process_and_share_extraction(train):
     ) as process:
         assert "Wrote 6 files" in finished(process)
     assert all(len(np.load(f"out/{file.stem}.npy")) == 100 for file in files)
+
+
+@pytest.mark.slow
+def test_two_ranks_validate_when_one_process_that_accumulates_does(train):
+    """Each stage starts from the best model of the one before, so the weights depend on this."""
+    write_corpus()
+    words = [
+        *STUDENT,
+        "corpus=corpus",
+        "max_steps=60",
+        "validation.windows=1",
+        "batch_size=8",
+        "clusters.rounds=1",
+    ]
+    with launched("with", *TINY, *words, runner=torchrun()) as process:
+        finished(process)
+    train(*words, "optim.accumulate=2")
+    assert list(curve(1, "loss.valid")) == list(curve(2, "loss.valid")) and len(curve(1, "loss.valid")) > 8
+    torch.testing.assert_close(weights(1, "best"), weights(2, "best"), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_two_ranks_resume_fine_tuning(cpc, three_parts, stop_after):
+    words = [f"checkpoint={three_parts}", *write_transcripts(write_corpus()), *SMALL_HEAD, "max_steps=4"]
+    stop_after(2, signal.SIGTERM)
+    cpc("finetune", *words, status=143)
+    with launched("finetune", "with", "resume=1", runner=torchrun()) as process:
+        assert finished(process).count("Resuming") == 1
+    cpc("finetune", "resume=1", "optim.accumulate=2")
+    assert read(2, "info")["processes"] == 2
+    torch.testing.assert_close(weights(2), weights(3), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "setting", "result"),
+    [("units", "units.clusters=4", "units.txt"), ("probe", "probe.baselines=false", "probe.json")],
+)
+def test_a_command_for_one_process_runs_once_under_torchrun(cpc, three_parts, command, setting, result):
+    write_corpus()
+    words = [f"checkpoint={three_parts}", "corpus=corpus", setting]
+    with launched(command, "with", *words, "out=two", runner=torchrun()) as process:
+        assert finished(process).count("Corpus: ") == 1
+    assert len(list(Path("logs").glob("*/run.json"))) == (command == "probe")
+    cpc(command, *words, "out=one")
+    assert Path("two", result).read_text() == Path("one", result).read_text()

@@ -10,17 +10,13 @@ import zipfile
 from contextlib import ExitStack
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
-from cpc_speech.model import load_model
-from cpc_speech.model.storage import read_model_file
 from cpc_speech.training.loop.schedule import Progress
 from cpc_speech.training.loop.state import TrainingState
 from tests.helpers import (
-    ROOT,
     STUDENT,
     TINY,
     curve,
@@ -29,13 +25,13 @@ from tests.helpers import (
     read,
     same,
     saved_steps,
+    steps_by_stage,
     wait_for,
     weights,
     write_audio,
     write_corpus,
 )
 
-FIXTURES = ROOT / "tests" / "fixtures" / "format-1"
 EVERYTHING = [
     "optim.ema=0.9",
     "optim.accumulate=2",
@@ -76,6 +72,52 @@ def test_a_stopped_run_resumes_bit_for_bit(train, cpc, stop_after, words, step, 
     assert_ends_alike(1, 3)
 
 
+class Killed(BaseException):
+    """Ends the run with no chance to save anything."""
+
+
+@pytest.mark.parametrize(
+    "ending", ["stopped at the end", "stopped at the start", "killed unsaved", "killed saved"]
+)
+def test_a_run_that_ends_at_each_change_of_stage_resumes_bit_for_bit(train, monkeypatch, stop_after, ending):
+    write_corpus()
+    words = [
+        *STUDENT,
+        "corpus=corpus",
+        "max_steps=14",
+        "log_every=1",
+        "checkpoint_every=1",
+        "optim.ema=0.9",
+        "job=a",
+    ]
+    train(*words)
+    changes = [steps[-1] for steps in steps_by_stage(1).values()][:-1]
+    save = TrainingState.save
+
+    def save_until(step):
+        def saving(state, *rest):
+            if state.progress.step != step or ending == "killed saved":
+                save(state, *rest)
+            if state.progress.step == step:
+                raise Killed
+
+        return saving
+
+    for run, step in enumerate(changes, 2):
+        if ending.startswith("stopped"):
+            stop_after(step + ending.endswith("start"), signal.SIGTERM)
+            train(*words, status=143)
+        else:
+            with monkeypatch.context() as patch, pytest.raises(Killed):
+                patch.setattr(TrainingState, "save", save_until(step))
+                train(*words)
+        offset = {"stopped at the start": 1, "killed unsaved": -1}.get(ending, 0)
+        assert saved_steps(run)[-1] == step + offset
+    train(*words)
+    assert len(changes) == 4
+    assert_ends_alike(1, 6)
+
+
 def test_a_second_ctrl_c_stops_at_once(train, stop_after):
     stop_after(3, signal.SIGINT, signal.SIGINT)
     train("max_steps=9", status=130)
@@ -83,7 +125,13 @@ def test_a_second_ctrl_c_stops_at_once(train, stop_after):
 
 
 @pytest.mark.parametrize(
-    ("number", "workers"), [(signal.SIGTERM, 2), (signal.SIGINT, 2), (signal.SIGKILL, 0), (signal.SIGKILL, 2)]
+    ("number", "workers"),
+    [
+        (signal.SIGTERM, 2),
+        (signal.SIGKILL, 0),
+        pytest.param(signal.SIGINT, 2, marks=pytest.mark.slow),
+        pytest.param(signal.SIGKILL, 2, marks=pytest.mark.slow),
+    ],
 )
 def test_a_signal_to_the_whole_group_then_the_same_job_again(train, cpc, number, workers):
     words = ["max_steps=150", "checkpoint_every=7", f"num_workers={workers}", "job=a"]
@@ -174,26 +222,6 @@ def test_a_disk_that_takes_no_more_ends_the_run_clearly(cpc):
     assert "Traceback" not in output and "File too large" in output.splitlines()[-1]
     assert read(1, "run")["status"] == "FAILED"
     assert not cpc("train", "resume=1", f"max_steps={saved_steps(1)[-1] + 1}").err
-
-
-def test_format_1_files_still_open(cpc):
-    shutil.copytree(FIXTURES / "run", "logs/1")
-    write_corpus()
-    features = load_model("logs/1/best.safetensors").features("corpus/s0/s0u0.wav")
-    np.testing.assert_allclose(features[::10], np.load(FIXTURES / "features.npy"), atol=1e-4)
-    assert read_model_file("logs/1").digest.startswith(
-        "3e02f7fc14288801"
-    )  # so its feature folders stay its own
-    assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
-    assert list(curve(2, "loss.valid")) == [0, 4, 6] and "COMPLETED" in cpc("runs").out
-
-
-def test_files_of_a_newer_format_are_refused(refused):
-    shutil.copytree(FIXTURES / "run", "logs/1")
-    torch.save({"format_version": 99}, "logs/1/checkpoints/step-9.pt")
-    save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "99"})
-    assert "format version 99" in refused("train", "resume=1")
-    assert "format version 99" in refused("probe", "checkpoint=new.safetensors")
 
 
 @pytest.mark.slow

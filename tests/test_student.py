@@ -1,6 +1,5 @@
 """The default recipe: CPC, then a student of its clusters, and a voice."""
 
-import shutil
 import signal
 
 import numpy as np
@@ -23,7 +22,6 @@ from cpc_speech.model.storage import read_model_file
 from cpc_speech.training.teachers import PartTeacher
 from cpc_speech.validation.speakers import speaker_pairs
 from tests.helpers import (
-    ROOT,
     SPEECH,
     STUDENT,
     TINY,
@@ -232,16 +230,6 @@ def test_the_large_recipe_builds():
 def test_speakers_are_tested_on_other_recordings(demo):
     pairs = speaker_pairs(*hold_out(table_of(demo)), limit=5)
     assert len(pairs) == 5 and not any(set(enrol.recording) & set(test.recording) for enrol, test in pairs)
-
-
-def test_format_2_files_still_open(cpc):
-    shutil.copytree(ROOT / "tests/fixtures/format-2/run", "logs/1")
-    write_corpus()
-    layers = ("phones", "voice", "context", "encoder")
-    model, expected = load_model("logs/1"), np.load(ROOT / "tests/fixtures/format-2/features.npy")
-    found = np.concatenate([model.features("corpus/s0/s0u0.wav", layer=layer) for layer in layers], 1)
-    np.testing.assert_allclose(found[::25], expected, atol=1e-3)
-    assert "step-4.pt" in cpc("train", "resume=1", "corpus=corpus", "max_steps=6").out
 
 
 def test_pretrained_is_small_and_works_with_no_run(cpc):

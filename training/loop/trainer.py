@@ -150,11 +150,9 @@ class Trainer:
         if progress.steps_in_stage == 1:  # where a later stage starts from; the first was validated at step 0
             return progress.step > 1
         # Counted in audio and not by the clock, so that a resumed run validates at the same steps.
-        running = self.running
-        samples = max(size * samples for samples, size in self.state.batch_sizes.items())
-        steps_of_audio = (
-            running.validator.samples(running.stepper.objective) / samples / running.stage.optim.accumulate
-        )
+        # Accumulated batches are left out, so that a process with two validates when two ranks with one do.
+        batch_samples = max(size * samples for samples, size in self.state.batch_sizes.items())
+        steps_of_audio = self.running.validator.samples(self.running.stepper.objective) / batch_samples
         shortest_gap = FORWARD_SHARE * steps_of_audio / VALIDATION_SHARE
         left = self._steps_left_in_stage()
         tenth = min((progress.steps_in_stage + left) / VALIDATIONS_PER_STAGE, LONGEST_VALIDATION_GAP)
