@@ -10,6 +10,14 @@ student:
   telephone: 0.1
   hidden_gain: 0.1
   detail_gain: 0.1
+voice:
+  layers: 3
+  width: 192
+  embedding_dim: 192
+shares:
+  voice: 0.25
+data:
+  window: 51200
 batch_size: 16
 optim:
   clip: 5

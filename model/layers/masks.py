@@ -14,6 +14,7 @@ from cpc_speech.model.networks.settings import NormaliseOver
 TIME_MASK_SPAN = 4  # positions
 SPEECH_THRESHOLD = 3e-3  # of the speech's energy: 25 dB below it
 RUMBLE_BINS = 3  # the bins below 120 Hz say little about whether anyone speaks
+SHORT_PAUSE = 50  # frames
 TINY = 1e-30
 
 
@@ -22,13 +23,23 @@ class FrameMasks(NamedTuple):
     counted: Tensor  # each frame's weight in the utterance's statistics
 
 
-def frame_masks(power: Tensor, normalise_over: NormaliseOver) -> FrameMasks:
+def frame_masks(power: Tensor, normalise_over: NormaliseOver, count_pauses: bool = True) -> FrameMasks:
+    """`count_pauses` lets the short pauses within speech count as speech."""
     power = power.detach()
     if normalise_over == "audible":
         audible = power.sum(2, keepdim=True).sign()
         return FrameMasks(audible, audible)
     energy = power[..., RUMBLE_BINS:].sum(2, keepdim=True)
-    return FrameMasks(energy.sign(), speech_weights(energy))
+    audible = energy.sign()
+    speech = speech_weights(energy)
+    return FrameMasks(audible, _with_short_pauses(speech) * audible if count_pauses else speech)
+
+
+def _with_short_pauses(speech: Tensor) -> Tensor:
+    """A morphological closing: it fills the gaps within speech, and adds nothing before or after."""
+    padded = F.pad(speech.transpose(1, 2), (SHORT_PAUSE - 1, SHORT_PAUSE - 1))
+    dilated = F.max_pool1d(padded, SHORT_PAUSE, 1)
+    return -F.max_pool1d(-dilated, SHORT_PAUSE, 1).transpose(1, 2)
 
 
 def speech_weights(energy: Tensor) -> Tensor:

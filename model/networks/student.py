@@ -74,9 +74,9 @@ class Student(Network):
         assert self.head
         return self.head.out_features + self.settings.width + self.settings.detail_cepstra
 
-    def masks(self, power: Tensor) -> FrameMasks:
+    def padding_mask(self, power: Tensor) -> Tensor:
         """Of the positions."""
-        return _of_positions(frame_masks(power, self.settings.normalise_over), self.settings.stride)
+        return frame_masks(power[:, :: self.settings.stride], "audible").padding
 
     def hidden(self, audio: Tensor, power: Tensor | None = None, time_mask: Tensor | None = None) -> Tensor:
         """It does not hear the positions where `time_mask`, `[batch, positions, 1]`, is true."""
@@ -97,7 +97,7 @@ class Student(Network):
 
     def _hidden(self, cepstra: Tensor, masks: FrameMasks) -> Tensor:
         x = self.project(layer_norm(self.input(cepstra)).relu())
-        return self.body(x, _of_positions(masks, self.settings.stride).padding)
+        return self.body(x, masks.padding[:, :: self.settings.stride])
 
     def frames(self, audio: Tensor, layer: str) -> Tensor:
         settings = self.settings
@@ -109,14 +109,10 @@ class Student(Network):
         output = self.predict(hidden).float()
         if self.head_kind == "clusters":  # once normalised, these are the square roots of the posteriors
             output = (output / (2 * settings.posterior_temperature)).softmax(2)
-        state = _directions(hidden.float(), _of_positions(masks, settings.stride).counted)
+        state = _directions(hidden.float(), masks.counted[:, :: settings.stride])
         coarse = torch.cat([F.normalize(output, dim=2), settings.hidden_gain * state], 2)
         detail = _directions(cepstra[..., : settings.detail_cepstra], masks.counted) * masks.padding
         return torch.cat([_interpolate(coarse, settings.stride), settings.detail_gain * detail], 2)
-
-
-def _of_positions(masks: FrameMasks, stride: int) -> FrameMasks:
-    return FrameMasks(masks.padding[:, ::stride], masks.counted[:, ::stride])
 
 
 def _directions(x: Tensor, counted: Tensor) -> Tensor:

@@ -101,7 +101,10 @@ class Voice(Network):
         """Power spectra and their masks, padded to whole blocks."""
         power = self.spectrogram(audio)
         power = F.pad(power, (0, 0, 0, (BLOCK - power.shape[1] % BLOCK) % BLOCK))
-        return power, frame_masks(power, self.settings.normalise_over)
+        return power, self.masks(power)
+
+    def masks(self, power: Tensor) -> FrameMasks:
+        return frame_masks(power, self.settings.normalise_over, count_pauses=False)
 
     def fit_supervector(self, batches: Iterable[Tensor]) -> None:
         if self.supervector:

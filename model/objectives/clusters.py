@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cpc_speech.model.clustering import kmeans
-from cpc_speech.model.layers.masks import FrameMasks, draw_time_mask, standardise
+from cpc_speech.model.layers.masks import draw_time_mask, standardise
 from cpc_speech.model.networks.student import Student
 from cpc_speech.model.objectives.base import Inputs, Objective, Totals, total
 from cpc_speech.model.objectives.settings import ClusterSettings
@@ -44,31 +44,30 @@ class ClusterPrediction(Objective):
         frames = [self.centroids.new_zeros(1, self.teacher.dim)]
         for batch in batches:
             power = self.model.spectrogram(batch.audio)
-            masks = self.model.masks(power)
-            targets = self._targets(batch, power, masks)
-            frames.append(targets[:, ::2][masks.padding[:, ::2, 0] > 0])  # neighbours are much alike
+            padding_mask = self.model.padding_mask(power)
+            targets = self._targets(batch, power, padding_mask)
+            frames.append(targets[:, ::2][padding_mask[:, ::2, 0] > 0])  # neighbours are much alike
         centroids = kmeans(torch.cat(frames), self.settings.count, KMEANS_ROUNDS)
         self.centroids.copy_(F.normalize(centroids, dim=1))
 
     @torch.no_grad()
-    def _targets(self, batch: Inputs, power: Tensor, masks: FrameMasks) -> Tensor:
+    def _targets(self, batch: Inputs, power: Tensor, padding_mask: Tensor) -> Tensor:
         """The teacher's frames, standardised within each window to remove the speaker, at unit length."""
         frames = self.teacher.targets(batch, power, self.model.hop)
         with torch.autocast(frames.device.type, enabled=False):
-            return F.normalize(standardise(frames.float(), masks.counted), dim=2)
+            return F.normalize(standardise(frames.float(), padding_mask), dim=2)
 
     def forward(self, batch: Inputs) -> Totals:
         student = self.model
         settings = self.settings
         power = student.spectrogram(batch.audio)
-        masks = student.masks(power)
-        windows, positions, _ = masks.padding.shape
+        padding_mask = student.padding_mask(power)
+        windows, positions, _ = padding_mask.shape
         time_mask = draw_time_mask(windows, positions, settings.mask, power.device)
-        padding_mask = masks.padding.flatten()
-        weights = padding_mask * torch.where(time_mask.flatten(), 1, settings.unmasked_weight)
+        weights = (padding_mask * torch.where(time_mask, 1, settings.unmasked_weight)).flatten()
 
-        cosines = self._targets(batch, power, masks).flatten(0, 1) @ self.centroids.T
-        targets = sinkhorn_knopp(cosines.float() / settings.temperature, padding_mask, weights)
+        cosines = self._targets(batch, power, padding_mask).flatten(0, 1) @ self.centroids.T
+        targets = sinkhorn_knopp(cosines.float() / settings.temperature, padding_mask.flatten(), weights)
         hidden = student.hidden(batch.heard, power if batch.augmented is None else None, time_mask)
         log_posteriors = student.predict(hidden).flatten(0, 1).log_softmax(1, dtype=torch.float32)
 

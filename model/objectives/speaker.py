@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpc_speech.model.layers.masks import frame_masks, masked_mean, speech_weights
+from cpc_speech.model.layers.masks import masked_mean, speech_weights
 from cpc_speech.model.networks.voice import SpeakerEncoder, Voice
 from cpc_speech.model.objectives.base import Inputs, Objective, Totals, total
 from cpc_speech.model.objectives.settings import SpeakerSettings
@@ -39,7 +39,7 @@ class SpeakerContrast(Objective):
         crops = self._two_crops(batch.heard, batch.lengths)
         with torch.autocast(crops.device.type, enabled=False):
             power = self.model.spectrogram(crops)
-            masks = frame_masks(power, self.model.settings.normalise_over)
+            masks = self.model.masks(power)
             mels = self.encoder.filterbank(power)
             if self.training:
                 mels = self._in_another_channel(mels, masks.counted)
