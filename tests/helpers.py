@@ -36,13 +36,8 @@ QUICK = [
     "validation.figures=false",
 ]
 TINY = [*SMALL, "model.slow_dim=8", *QUICK]
-STUDENT = [
-    "default",
-    "model.slow_dim=0",
-    "student.width=16",
-    "student.layers=2",
-    "clusters.count=12",
-    "student.attention=true",
+SMALL_STUDENT = ["student.width=16", "student.layers=2", "student.attention=true"]
+SMALL_VOICE = [
     "voice.components=4",
     "voice.supervector_dim=10",
     "voice.width=8",
@@ -51,6 +46,7 @@ STUDENT = [
     "speaker.batch_size=4",
     "speaker.crop=0.2",
 ]
+STUDENT = ["default", "model.slow_dim=0", "clusters.count=12", *SMALL_STUDENT, *SMALL_VOICE]
 SMALL_HEAD = ["finetune.width=8", "finetune.layers=1", "seed=1", "precision=fp32"]
 VARIANTS = {
     "streaming": [],
@@ -120,6 +116,28 @@ def write_corpus(folder="corpus", speakers=3, each=4, seconds=1.0, suffix="wav")
         for speaker in range(speakers)
         for n in range(each)
     ]
+
+
+def save_waveform_model(model_type="wav2vec2", **settings):
+    """A tiny random Hugging Face model, in the folder `model`."""
+    import transformers
+
+    convolutions = len(transformers.AutoConfig.for_model(model_type).conv_stride)
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        conv_dim=[8] * convolutions,
+        num_conv_pos_embeddings=4,
+        num_conv_pos_embedding_groups=2,
+        **settings,
+    )
+    model = transformers.AutoModel.from_config(config).eval()
+    model.save_pretrained("model")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained("model")
+    return model
 
 
 def write_transcripts(files, path="texts.csv"):

@@ -12,32 +12,13 @@ from safetensors.torch import load_file, save_file
 
 from cpc_speech.api import open_source
 from cpc_speech.validation.sources.huggingface import HuggingFaceSource
-from tests.helpers import table_of, write_audio
+from tests.helpers import save_waveform_model, table_of, write_audio
 
 transformers = pytest.importorskip("transformers")
 
 EXTRACT = ["extract", "checkpoint=hf:model", "corpus=corpus", "out=out"]
 AUDIO = np.random.default_rng(0).uniform(-0.3, 0.3, 16_000).astype(np.float32)
 STABLE = {"do_stable_layer_norm": True, "feat_extract_norm": "layer"}  # as XLS-R has them
-
-
-def save_waveform_model(model_type="wav2vec2", **settings):
-    convolutions = len(transformers.AutoConfig.for_model(model_type).conv_stride)
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        hidden_size=16,
-        intermediate_size=16,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        conv_dim=[8] * convolutions,
-        num_conv_pos_embeddings=4,
-        num_conv_pos_embedding_groups=2,
-        **settings,
-    )
-    model = transformers.AutoModel.from_config(config).eval()
-    model.save_pretrained("model")
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained("model")
-    return model
 
 
 def save_whisper(model_class="WhisperForConditionalGeneration"):

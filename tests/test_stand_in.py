@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from cpc_speech.training.process import hardware
 from cpc_speech.training.step.stepper import Stepper
 from cpc_speech.validation import threads
-from tests.helpers import STUDENT, VARIANTS, read, write_corpus
+from tests.helpers import QUICK, SMALL_STUDENT, STUDENT, VARIANTS, read, write_corpus
 
 # The CPU ignores its index, so the stand-in needs no kernels. Tensors are told apart by their storage.
 DEVICE = torch.device("cpu", 1)
@@ -169,6 +169,14 @@ def test_training_validation_and_resuming(stand_in, train, cpc, words):
         f"validation.figures={words is STUDENT}",
     )
     cpc("train", "resume=1", "max_steps=4")
+    assert read(2, "info")["device"].startswith("cpu:1")
+
+
+def test_distillation(stand_in, cpc, three_parts):
+    write_corpus(speakers=2, each=2)
+    words = [*QUICK, *SMALL_STUDENT, "stages=distil", f"teacher={three_parts}", "data.cache_dir=cache"]
+    cpc("train", "distil", *words, "corpus=corpus", "max_steps=2", "optim.ema=0.9")
+    cpc("train", "resume=1", "max_steps=3")
     assert read(2, "info")["device"].startswith("cpu:1")
 
 

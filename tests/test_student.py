@@ -16,10 +16,11 @@ from cpc_speech.main import main
 from cpc_speech.model.features import pieces
 from cpc_speech.model.layers import spectrum, supervector
 from cpc_speech.model.layers.blocks import Blocks
-from cpc_speech.model.layers.masks import frame_masks
+from cpc_speech.model.layers.masks import draw_time_mask, frame_masks
+from cpc_speech.model.objectives import clusters
 from cpc_speech.model.objectives.clusters import ClusterPrediction, sinkhorn_knopp
 from cpc_speech.model.storage import read_model_file
-from cpc_speech.training.teachers import PartTeacher
+from cpc_speech.training.teachers import CachedTeacher, PartTeacher
 from cpc_speech.validation.speakers import speaker_pairs
 from tests.helpers import (
     SPEECH,
@@ -104,6 +105,52 @@ def test_balancing_matches_sinkhorns_algorithm_on_the_real_rows():
     for _ in range(2):
         expected = F.normalize(F.normalize(expected, 1, 0), 1, 1)
     torch.testing.assert_close(sinkhorn_knopp(scores, real, 2 * real), F.pad(2 * expected, (0, 0, 0, 10)))
+
+
+def test_the_cluster_loss_matches_one_computed_position_by_position(monkeypatch):
+    config = config_of(*STUDENT, "clusters.temperature=0.3", "clusters.unmasked_weight=0.2")
+    teacher = CPC(config.model)
+    objective = ClusterPrediction(Student(config.student), config.clusters, PartTeacher(teacher)).eval()
+    student = objective.model
+    audio = torch.randn(2, 5120) * torch.rand(2, 32).repeat_interleave(160, 1)
+    audio[1, 2440:] = 0  # no window of the last 8 positions reaches back this far
+    batch = Inputs(audio, torch.tensor([5120, 2440]), torch.zeros(2), augmented=audio * torch.rand(2, 5120))
+    objective.fit_clusters([batch])
+    time_mask = torch.rand(2, 16, 1) < 0.4
+    monkeypatch.setattr(clusters, "draw_time_mask", lambda *_: time_mask)
+
+    counted = student.masks(student.spectrogram(audio)).counted
+    places = [(0, at) for at in range(16)] + [(1, at) for at in range(8)]
+    frames = teacher.hidden(audio)
+    mean = (counted * frames).sum(1) / counted.sum(1)
+    variance = (counted * (frames - mean[:, None]) ** 2).sum(1) / counted.sum(1)
+    standardised = [(frames[row, at] - mean[row]) / (variance[row] + 1e-5).sqrt() for row, at in places]
+    targets = (F.normalize(torch.stack(standardised), dim=1) @ objective.centroids.T / 0.3).softmax(1)
+    for _ in range(2):
+        targets = F.normalize(F.normalize(targets, 1, 0), 1, 1)
+    logits = student.predict(student.hidden(batch.augmented, time_mask=time_mask))
+    losses = torch.stack(
+        [F.cross_entropy(logits[place], target) for place, target in zip(places, targets, strict=True)]
+    )
+    shares = torch.tensor([1 if time_mask[place] else 0.2 for place in places])
+    torch.testing.assert_close(objective(batch)["loss"], torch.stack([losses @ shares, shares.sum()]))
+
+
+def test_the_student_does_not_hear_what_the_time_mask_hides():
+    student = Student(config_of(*STUDENT).student).eval()
+    heard = []
+    student.input.register_forward_pre_hook(lambda _, inputs: heard.append(inputs[0]))
+    time_mask = draw_time_mask(50, 100, 0.4, torch.device("cpu"))
+    student.hidden(torch.randn(50, 32_000), time_mask=time_mask)
+    assert torch.equal(~heard[0].any(2), time_mask[..., 0].repeat_interleave(2, 1))
+    assert time_mask.float().mean() == pytest.approx(0.4, abs=0.04)
+
+
+def test_a_teacher_of_another_stride_gives_the_frame_at_each_positions_centre():
+    batch = Inputs(torch.zeros(1, 1280), torch.tensor([1280]), torch.zeros(1))
+    for hop, expected in [(160, [1, 3, 5, 7]), (640, [0, 0, 1, 1])]:
+        labelled = batch._replace(labels=torch.arange(1280 // hop)[None])
+        assert CachedTeacher(1, hop).targets(labelled, None, 320).tolist() == [expected]
 
 
 def test_the_voice_layer_matches_a_supervector_computed_frame_by_frame(refined, demo):

@@ -128,6 +128,7 @@ class StoredFrames:
         frames = np.zeros((samples // self.hop, self.dim), STORED)
         if self.is_whole[row]:  # a bad audio file has none
             with open(self.path(row), "rb") as file:
-                file.seek(int(self.starts[row] + offset) // self.hop * self.dim * STORED.itemsize)
+                first = round((self.starts[row] + offset) / self.hop)  # a held-out end starts anywhere
+                file.seek(first * self.dim * STORED.itemsize)
                 file.readinto(frames.data)
         return torch.from_numpy(frames)

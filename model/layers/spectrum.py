@@ -21,6 +21,7 @@ BAND_FLOOR = 5e-4  # of a band's mean energy
 OVERALL_FLOOR = 2e-5  # of all bands' mean energy
 RIPPLES = 5  # the smooth shapes that a random equaliser is made of
 STOP_BAND_GAIN = 1e-7
+SHORTEST_SILENCE = 4  # zeros in a row; fewer are 16-bit samples that happen to be zero
 
 
 class Fourier(nn.Module):
@@ -49,10 +50,19 @@ class Spectrogram(nn.Module):
 
     def forward(self, audio: Tensor) -> Tensor:
         if self.remove_offset:
-            is_audio = audio.detach().sign().abs()  # padding stays zero
+            is_audio = _outside_silence(audio.detach())  # padding stays zero
             offset = audio.sum(1, keepdim=True) / is_audio.sum(1, keepdim=True).clamp(min=1)
             audio = torch.addcmul(audio, -offset, is_audio)
         return self.fourier(audio)
+
+
+def _outside_silence(audio: Tensor) -> Tensor:
+    """0 for each sample of digital silence, and 1 for the others."""
+    reach = SHORTEST_SILENCE - 1
+    levels = F.pad(audio.abs(), (reach, reach))[:, None]
+    peaks = F.max_pool1d(levels, SHORTEST_SILENCE, 1)
+    lowest_peaks = -F.max_pool1d(-peaks, SHORTEST_SILENCE, 1)  # of the stretches that hold each sample
+    return lowest_peaks[:, 0].sign()
 
 
 def cosine_basis(count: int, bands: int) -> Tensor:
