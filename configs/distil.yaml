@@ -14,8 +14,6 @@ voice:
   layers: 3
   width: 192
   embedding_dim: 192
-shares:
-  voice: 0.25
 data:
   window: 51200
 batch_size: 16
