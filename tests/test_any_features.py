@@ -160,7 +160,9 @@ def test_a_saved_codebook_gives_the_same_units_and_is_never_overwritten(cpc, ref
     assert "expected finite" in refused("units", "checkpoint=mfcc", *small, "out=new", codebook)
 
 
-def test_embed_equals_the_python_call(cpc, trained):
+@pytest.mark.parametrize("run", ["trained", "three_parts"])
+def test_embed_equals_the_python_call(cpc, request, run):
+    trained = request.getfixturevalue(run)
     files = write_corpus(speakers=1)
     cpc("embed", f"checkpoint={trained}", "corpus=corpus", "out=out")
     model, saved = load_model(trained), np.load("out/s0u1.npy")

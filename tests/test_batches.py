@@ -8,7 +8,7 @@ from cpc_speech.data.batches.plan import BatchPlan, WindowShape
 from cpc_speech.data.split import hold_out, split_corpus
 from cpc_speech.data.table import TEXT, Table
 from cpc_speech.validation.probes.tasks import plan_tasks
-from tests.helpers import curve, saved_steps, table_of, write_audio, write_corpus
+from tests.helpers import STUDENT, curve, saved_steps, table_of, write_audio, write_corpus
 
 SHAPE = WindowShape(samples=20480, hop=320, shortest=960, horizon=2240)
 
@@ -95,10 +95,11 @@ def test_long_or_lone_recordings_hold_out_their_ends(seconds):
     assert np.isin(corpus.keys(), split.seen).all()
 
 
-def test_short_clips_train_and_only_the_tiniest_are_left_out(train):
+@pytest.mark.parametrize("recipe", [[], STUDENT], ids=["streaming", "default"])
+def test_short_clips_train_and_only_the_tiniest_are_left_out(train, recipe):
     for number, seconds in enumerate([0.03, *np.linspace(0.09, 0.4, 30)]):
         write_audio(f"corpus/{number}.wav", seconds, seed=number)
-    out, err = train("corpus=corpus", "num_epochs=2")
+    out, err = train(*recipe, "corpus=corpus", "num_epochs=2")
     assert "Leaving out 1 utterances" in err and "no speaker labels" in out
     assert (
         max(curve(1, "optim.skipped_steps").values()) == 0

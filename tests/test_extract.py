@@ -32,10 +32,10 @@ def test_extract_equals_the_python_call(cpc, trained, monkeypatch, layer):
         np.testing.assert_allclose(saved, model.features(file, layer=layer), atol=1e-4)
 
 
-def test_a_rerun_skips_finished_files_and_mixes_no_models(cpc, train, refused, trained):
+def test_a_rerun_skips_finished_files_and_mixes_no_models(cpc, train, refused, three_parts):
     files = write_corpus(suffix="flac")
     files[5].write_bytes(files[5].read_bytes()[:9000])
-    words = [f"checkpoint={trained}", "corpus=corpus", "out=out"]
+    words = [f"checkpoint={three_parts}", "corpus=corpus", "out=out"]
     out, err = cpc("extract", *words)
     assert "Wrote 11 files" in out and files[5].name in err and not Path(f"out/{files[5].stem}.npy").exists()
     Path("out/s0u0.npy").unlink()
@@ -47,8 +47,8 @@ def test_a_rerun_skips_finished_files_and_mixes_no_models(cpc, train, refused, t
 
 
 @pytest.mark.parametrize("command", ["extract", "probe", "abx", "units", "export"])
-def test_bad_checkpoints_get_a_clear_message(refused, trained, command):
-    Path("cut.safetensors").write_bytes((trained / "best.safetensors").read_bytes()[:-500])
+def test_bad_checkpoints_get_a_clear_message(refused, three_parts, command):
+    Path("cut.safetensors").write_bytes((three_parts / "best.safetensors").read_bytes()[:-500])
     save_file({"weight": torch.ones(1)}, "foreign.safetensors")
     torch.save({}, "pickled.pt")
     messages = {
@@ -63,13 +63,13 @@ def test_bad_checkpoints_get_a_clear_message(refused, trained, command):
         assert message in refused(command, f"checkpoint={checkpoint}", "out=out.onnx")
 
 
-def test_export_works_from_a_lone_model_file(cpc, refused, trained):
-    shutil.copy(trained / "best.safetensors", "m.safetensors")
+def test_export_works_from_a_lone_model_file(cpc, refused, three_parts):
+    shutil.copy(three_parts / "best.safetensors", "m.safetensors")
     cpc("export", "checkpoint=m.safetensors", "out=new/m.onnx", "layer=encoder")
     audio = np.random.default_rng(0).standard_normal((1, 5000), np.float32)
     (exported,) = onnxruntime.InferenceSession("new/m.onnx").run(["features"], {"audio": audio})
     np.testing.assert_allclose(
-        exported[0], load_model(trained).features(audio[0], layer="encoder"), atol=1e-3
+        exported[0], load_model(three_parts).features(audio[0], layer="encoder"), atol=1e-3
     )
     assert ".onnx" in refused("export", "checkpoint=m.safetensors", "out=m.safetensors")
 

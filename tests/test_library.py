@@ -15,14 +15,7 @@ from sacred.observers import RunObserver
 from cpc_speech import api
 from cpc_speech.experiment import ex
 from cpc_speech.model.storage import read_model_file
-from tests.helpers import (
-    TINY,
-    curve,
-    free_port,
-    read,
-    same,
-    write_corpus,
-)
+from tests.helpers import STUDENT, TINY, curve, free_port, read, same, write_corpus
 
 UPDATES = dict(word.split("=") for word in TINY[1:])
 
@@ -99,7 +92,7 @@ def test_training_twice_from_python_leaves_the_process_as_it_was():
         log, random = logging.getLogger("cpc"), torch.get_rng_state().tolist()
         return handlers, torch.get_num_threads(), threading.excepthook, log.handlers[:], log.level, random
 
-    before, config = process(), api.load_config(*TINY, max_steps=4, validation={"figures": True})
+    before, config = process(), api.load_config(*TINY, *STUDENT, max_steps=4, validation={"figures": True})
     first, second = api.train(config), api.train(config, "run")
     assert process() == before and not Path("logs").exists()
     assert (

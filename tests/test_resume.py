@@ -118,6 +118,14 @@ def test_a_run_that_ends_at_each_change_of_stage_resumes_bit_for_bit(train, monk
     assert_ends_alike(1, 6)
 
 
+def test_the_default_goes_back_to_the_end_of_an_epoch(train, cpc):
+    write_corpus()
+    train(*STUDENT, "corpus=corpus", "num_epochs=4", "keep_checkpoints=None")
+    for run, epoch in enumerate((1, 2, 3), 2):
+        cpc("train", "resume=1", f"start_epoch={epoch}")
+        assert_ends_alike(1, run)
+
+
 def test_a_second_ctrl_c_stops_at_once(train, stop_after):
     stop_after(3, signal.SIGINT, signal.SIGINT)
     train("max_steps=9", status=130)
@@ -134,7 +142,7 @@ def test_a_second_ctrl_c_stops_at_once(train, stop_after):
     ],
 )
 def test_a_signal_to_the_whole_group_then_the_same_job_again(train, cpc, number, workers):
-    words = ["max_steps=150", "checkpoint_every=7", f"num_workers={workers}", "job=a"]
+    words = [*STUDENT, "max_steps=150", "checkpoint_every=7", f"num_workers={workers}", "job=a"]
     with launched("with", *TINY, *words) as process:
         wait_for(lambda: saved_steps(1))
         os.killpg(process.pid, number)
@@ -177,8 +185,15 @@ def test_elapsed_time_carries_over_and_checkpoints_come_by_the_clock(train, cpc)
 
 def test_changes_that_cannot_be_honoured_are_refused_by_name(train, refused):
     files = write_corpus()
-    train("corpus=corpus", "max_steps=2")
-    for change in ("model.width=8", "loss.steps=2", "batch_size=2", "seed=9"):
+    train(*STUDENT, "corpus=corpus", "max_steps=2")
+    of_later_stages = (
+        "student.width=8",
+        "clusters.count=5",
+        "voice.width=4",
+        "speaker.crop=1",
+        "shares.cpc=1",
+    )
+    for change in ("model.width=8", "loss.steps=2", "batch_size=2", "seed=9", "stages=cpc", *of_later_stages):
         assert f"{change.partition('=')[0]} cannot change" in refused(
             "train", "resume=1", "max_steps=4", change
         )
@@ -190,9 +205,9 @@ def test_changes_that_cannot_be_honoured_are_refused_by_name(train, refused):
     "damage", [lambda data: data[:-100], lambda data: data[:9000] + bytes(2000) + data[11000:]]
 )
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, cpc, stop_after, damage):
-    train("max_steps=12")
+    train(*STUDENT, "max_steps=12")
     stop_after(8, signal.SIGTERM)
-    train("max_steps=12", "checkpoint_every=3", status=143)
+    train(*STUDENT, "max_steps=12", "checkpoint_every=3", status=143)
     newest = Path("logs/2/checkpoints/step-8.pt")
     newest.write_bytes(damage(newest.read_bytes()))
     out, err = cpc("train", "resume=2")

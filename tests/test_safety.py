@@ -70,8 +70,8 @@ def test_a_hangup_that_nohup_ignores_stays_ignored(train, stop_after):
     assert saved_steps(1) == [3]
 
 
-def test_extract_keeps_no_features_of_other_audio(cpc, refused, trained):
-    words, model = [f"checkpoint={trained}", "out=out"], load_model(trained)
+def test_extract_keeps_no_features_of_other_audio(cpc, refused, three_parts):
+    words, model = [f"checkpoint={three_parts}", "out=out"], load_model(three_parts)
     files = write_corpus("first")
     cpc("extract", *words, "corpus=first")
     write_audio("second/s0u0.wav", seed=50)
@@ -82,7 +82,7 @@ def test_extract_keeps_no_features_of_other_audio(cpc, refused, trained):
 
 
 @pytest.mark.parametrize("command", ["extract", "units"])
-def test_two_commands_cannot_write_one_folder_at_once(cpc, trained, monkeypatch, command):
+def test_two_commands_cannot_write_one_folder_at_once(cpc, three_parts, monkeypatch, command):
     write_corpus()
     words, map_features, outputs = ["corpus=corpus", "out=out"], NetworkSource.map, []
 
@@ -92,7 +92,7 @@ def test_two_commands_cannot_write_one_folder_at_once(cpc, trained, monkeypatch,
         return map_features(*arguments)
 
     monkeypatch.setattr(NetworkSource, "map", with_a_rival)
-    cpc("extract", f"checkpoint={trained}", *words)
+    cpc("extract", f"checkpoint={three_parts}", *words)
     assert "another command is writing to" in outputs[0]
 
 
