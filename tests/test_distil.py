@@ -131,12 +131,11 @@ def test_a_hugging_face_model_teaches_one_layer_or_several(distil, cpc, batches,
 def test_the_loss_is_one_less_the_cosine_without_the_padding():
     config = load_config("distil", *SMALL_STUDENT)
     objective = Distillation(Student(config.student), config.distil, CachedTeacher(dim=5, hop=320)).eval()
-    audio = torch.randn(2, 3200)
+    augmented = torch.randn(2, 3200)
     targets = 3 * torch.randn(2, 10, 5)
-    summed, count = objective(Inputs(audio, torch.tensor([3200, 1280]), torch.zeros(2), labels=targets))[
-        "loss"
-    ]
-    cosines = F.cosine_similarity(objective.model.predict(objective.model.hidden(audio)), targets, dim=2)
+    batch = Inputs(torch.randn(2, 3200), torch.tensor([3200, 1280]), torch.zeros(2), augmented, targets)
+    summed, count = objective(batch)["loss"]
+    cosines = F.cosine_similarity(objective.model.predict(objective.model.hidden(augmented)), targets, dim=2)
     assert count == 14
     torch.testing.assert_close(summed, (1 - cosines[0]).sum() + (1 - cosines[1, :4]).sum())
 

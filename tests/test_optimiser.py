@@ -86,6 +86,13 @@ def test_clipping_weight_decay_and_averaging():
     torch.testing.assert_close(next(plain.result.parameters()), (start + plain.weights[0]) / 2)
 
 
+def test_the_average_soon_forgets_the_first_weights():
+    stepper = stepper_of(ema=0.999)
+    start = stepper.weights[0].detach().clone()
+    stepper.step(0, {0: batch_of(0)}, 0.1)
+    torch.testing.assert_close(next(stepper.result.parameters()), 0.1 * start + 0.9 * stepper.weights[0])
+
+
 def test_model_files_hold_the_averaged_weights(train):
     train("max_steps=20", "optim.ema=0.9")
     stored = torch.load("logs/1/checkpoints/step-20.pt")["stepper"]

@@ -20,6 +20,7 @@ from tests.helpers import (
     QUICK,
     ROOT,
     SMALL_HEAD,
+    SMALL_VOICE,
     STUDENT,
     curve,
     for_finetuning,
@@ -32,7 +33,8 @@ from tests.helpers import (
     write_transcripts,
 )
 
-DEFAULT = [*STUDENT, "corpus=corpus", "log_every=1"]
+COUNTED = ["corpus=corpus", "log_every=1"]
+DEFAULT = [*STUDENT, *COUNTED]
 OWN_LOSS = f"objective={ROOT}/examples/own_loss.py:PredictMels"
 
 
@@ -64,6 +66,21 @@ def test_the_budget_is_divided_by_the_shares(train, words, lengths):
 def test_other_limits_reach_every_stage(train, limit):
     train(*DEFAULT, limit)
     assert list(steps_by_stage(1)) == [1, 2, 3, 4, 5]
+
+
+def test_each_stage_counts_epochs_in_its_own_batches(train, cpc):
+    train(*SMALL_VOICE, *COUNTED, "stages=[cpc, voice]", "shares.cpc=1", "shares.voice=1", "num_epochs=4")
+    train(*COUNTED, "num_epochs=2")
+    cpc("train", *QUICK, *SMALL_VOICE, *COUNTED, "stages=voice", "num_epochs=2")
+    assert lengths_of_stages(1) == lengths_of_stages(2) + lengths_of_stages(3)
+    assert lengths_of_stages(2) != lengths_of_stages(3)
+
+
+def test_a_new_cpc_network_standardises_its_input_and_a_trained_one_keeps_its_statistics(train):
+    train("paper", "corpus=corpus", "max_steps=1")
+    train("paper", "init_from=1", "max_steps=1")
+    for run in (1, 2):  # the corpus is uniform between -0.3 and 0.3
+        assert weights(run)["parts.cpc.frontend.deviation"].item() == pytest.approx(0.3 / 3**0.5, rel=0.01)
 
 
 def test_a_very_short_run_trains_each_part_or_says_which_it_left(train):

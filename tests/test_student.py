@@ -119,11 +119,11 @@ def test_the_cluster_loss_matches_one_computed_position_by_position(monkeypatch)
     time_mask = torch.rand(2, 16, 1) < 0.4
     monkeypatch.setattr(clusters, "draw_time_mask", lambda *_: time_mask)
 
-    counted = student.masks(student.spectrogram(audio)).counted
     places = [(0, at) for at in range(16)] + [(1, at) for at in range(8)]
     frames = teacher.hidden(audio)
-    mean = (counted * frames).sum(1) / counted.sum(1)
-    variance = (counted * (frames - mean[:, None]) ** 2).sum(1) / counted.sum(1)
+    real = [frames[0], frames[1, :8]]
+    mean = [each.mean(0) for each in real]
+    variance = [each.var(0, correction=0) for each in real]
     standardised = [(frames[row, at] - mean[row]) / (variance[row] + 1e-5).sqrt() for row, at in places]
     targets = (F.normalize(torch.stack(standardised), dim=1) @ objective.centroids.T / 0.3).softmax(1)
     for _ in range(2):
@@ -133,7 +133,24 @@ def test_the_cluster_loss_matches_one_computed_position_by_position(monkeypatch)
         [F.cross_entropy(logits[place], target) for place, target in zip(places, targets, strict=True)]
     )
     shares = torch.tensor([1 if time_mask[place] else 0.2 for place in places])
-    torch.testing.assert_close(objective(batch)["loss"], torch.stack([losses @ shares, shares.sum()]))
+    is_correct = torch.stack([logits[place].argmax() for place in places]) == targets.argmax(1)
+    totals = objective(batch)
+    torch.testing.assert_close(totals["loss"], torch.stack([losses @ shares, shares.sum()]))
+    torch.testing.assert_close(totals["accuracy"], torch.stack([shares[is_correct].sum(), shares.sum()]))
+    assert is_correct.any()
+
+
+def test_the_centroids_are_fitted_to_the_teachers_frames():
+    """Two clouds, whose centres no single frame is near."""
+    config = config_of(*STUDENT, "clusters.count=2")
+    objective = ClusterPrediction(Student(config.student), config.clusters, CachedTeacher(dim=16, hop=320))
+    centre = torch.ones(16)
+    frames = torch.randn(20, 50, 16) + centre * torch.randn(20, 50, 1).sign()
+    objective.fit_clusters(
+        [Inputs(torch.randn(20, 16_000), torch.full((20,), 16_000), torch.zeros(20), labels=frames)]
+    )
+    cosines = F.cosine_similarity(objective.centroids, centre[None])
+    assert sorted(cosines.tolist()) == pytest.approx([-1, 1], abs=0.02)
 
 
 def test_the_student_does_not_hear_what_the_time_mask_hides():

@@ -46,6 +46,17 @@ def test_the_loss_matches_one_computed_crop_by_crop():
     assert totals["accuracy.chance"].tolist() == pytest.approx([6 / 5, 6])
 
 
+def test_it_hears_the_augmented_audio_and_simulates_no_channel_in_validation():
+    """The windows are one crop long, so that nothing else is drawn at random."""
+    objective = objective_of_voice().eval()
+    batch = Inputs(bursts(4, 3200), torch.full((4,), 3200), torch.zeros(4))
+    other = batch._replace(audio=bursts(4, 3200))
+    loss = objective(batch)["loss"]
+    assert torch.equal(objective(other._replace(augmented=batch.audio))["loss"], loss)
+    assert not torch.equal(objective(other)["loss"], loss)
+    assert not torch.equal(objective.train()(batch)["loss"], loss)
+
+
 def test_equal_embeddings_score_chance():
     objective = objective_of_voice().eval()
     objective.encoder.head.weight.data.zero_()
