@@ -1,6 +1,7 @@
 """A model is its trained parts. Each layer's name leads to one of them."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,8 +21,9 @@ NetworkClasses = type[Network] | Sequence[type[Network]] | None  # a user's own,
 
 
 def classes_by_part(own: NetworkClasses) -> dict[str, type[Network]]:
-    own = own or []
-    listed = own if isinstance(own, Sequence) else [own]
+    listed: Any = own or []
+    if isinstance(listed, type):
+        listed = [listed]
     if len({network.part for network in listed}) < len(listed):
         raise InputError("network names two classes for one part of the model")
     return {network.part: network for network in (CPC, Student, Voice, *listed)}
