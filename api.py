@@ -14,7 +14,7 @@ from cpc_speech.model.networks.student import Student
 from cpc_speech.model.networks.voice import Voice
 from cpc_speech.model.objectives.base import Inputs, Objective, ParameterGroup, Totals, total
 from cpc_speech.model.objectives.infonce import Contrastive
-from cpc_speech.model.storage import load_finetuned, load_model
+from cpc_speech.model.storage import load_model
 from cpc_speech.model.upstream import Upstream
 from cpc_speech.tracking.comparison import compare_runs
 from cpc_speech.tracking.tracker import Tracker
@@ -28,6 +28,6 @@ from cpc_speech.validation.probes.probe import Probes
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.baselines import baselines
 from cpc_speech.validation.sources.network import NetworkSource
-from cpc_speech.validation.sources.opening import open_source
+from cpc_speech.validation.sources.opening import load_finetuned, open_source
 from cpc_speech.validation.sources.stored import StoredFeatures
 from cpc_speech.validation.units import write_units

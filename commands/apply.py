@@ -11,13 +11,13 @@ from cpc_speech.data.system.files import write_atomically
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.model.networks.base import Network
-from cpc_speech.model.storage import load_finetuned
 from cpc_speech.tracking.records import locate
 from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
 from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.sources.network import NetworkSource
+from cpc_speech.validation.sources.opening import load_finetuned
 from cpc_speech.validation.units import write_units
 
 log = logging.getLogger("cpc")

@@ -13,11 +13,10 @@ from cpc_speech.model.bundle import Model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.settings import FRAMES_PER_SECOND
-from cpc_speech.tracking.records import locate
+from cpc_speech.tracking.records import locate_source
 from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.sources.base import FeatureSource
-from cpc_speech.validation.sources.baselines import BASELINES
 from cpc_speech.validation.sources.network import NetworkSource
 from cpc_speech.validation.sources.opening import layers_of, open_source
 from cpc_speech.validation.sources.stored import StoredFeatures
@@ -52,7 +51,7 @@ def open_checkpoints(config: Config) -> dict[str, FeatureSource]:
     networks = import_classes(config.network, Network)
     sources = {}
     for name in checkpoints:
-        place = name if name in BASELINES or name.startswith("hf:") else locate(name, config.log_dir)
+        place = locate_source(name, config.log_dir)
         for layer in layers_of(name, layers) or [""]:
             source = open_source(place, layer or None, device, networks)
             sources[f"{name} {layer}".strip()] = source

@@ -14,6 +14,9 @@ voice:
   layers: 3
   width: 192
   embedding_dim: 192
+  supervector_gain: 0.7
+speaker:
+  crop: 2
 data:
   window: 51200
 batch_size: 16

@@ -1,5 +1,6 @@
 """Every setting, with its type, range, neutral default, help and facts. Imports no torch."""
 
+import os
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import Field, model_validator
@@ -15,7 +16,7 @@ from cpc_speech.configs.data import DataSettings, Location, Sources, Text
 from cpc_speech.configs.training import TrainingSettings
 from cpc_speech.configs.usage import FEATURE_COMMANDS, FOR_CORPORA, TRAINING_COMMANDS
 from cpc_speech.configs.values import ClassNames, Texts
-from cpc_speech.model.settings import SAMPLE_RATE, Fact, InStages, Settings, UsedBy
+from cpc_speech.model.settings import BASELINES, SAMPLE_RATE, Fact, InStages, Settings, UsedBy
 
 MAX_STEP_HOURS = 4
 
@@ -46,7 +47,12 @@ class CommonSettings(Settings):
 class UsageSettings(Settings):
     checkpoint: Annotated[Texts, UsedBy(("finetune", *MODEL_COMMANDS))] = None
     """pretrained, a run id or folder, a model file, CPC_audio's FILE.pt, hf:NAME, mfcc, logmel; or a list"""
-    layer: Annotated[Texts, UsedBy((*FEATURE_COMMANDS, "export", "train")), IN_DISTIL, Fact.TASK] = None
+    layer: Annotated[
+        Texts,
+        UsedBy((*FEATURE_COMMANDS, *TRAINING_COMMANDS, "export")),
+        InStages(("distil", "head")),
+        Fact.TASK,
+    ] = None
     """a layer's name, a Hugging Face layer's number, or a list; None is a model's best for phones"""
     features: Annotated[Sources, UsedBy(FEATURE_COMMANDS)] = None
     """in place of checkpoint, or beside it: a folder with one .npy or .pt per utterance id"""
@@ -80,9 +86,19 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
         return kind(**{name: getattr(self, name) for name in kind.model_fields})
 
     @property
+    def frozen_source(self) -> str | None:
+        """The `checkpoint` of `finetune`, if it is not one of our models and so can only stay frozen."""
+        name = self.checkpoint
+        if not (self.label and isinstance(name, str)):
+            return None
+        if name.lower().endswith(".pt"):
+            return os.path.abspath(os.path.expanduser(name))
+        return name if name in BASELINES or name.startswith("hf:") else None
+
+    @property
     def start(self) -> str | None:
         """The model whose weights training starts from."""
-        if self.label and isinstance(self.checkpoint, str):
+        if self.label and isinstance(self.checkpoint, str) and not self.frozen_source:
             return self.checkpoint
         return self.init_from
 
@@ -94,7 +110,7 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
     @property
     def stages_in_use(self) -> list[str]:
         if self.label:
-            return ["finetune"]
+            return ["head" if self.frozen_source else "finetune"]
         return [self.stage_of_own_objective] if self.objective else list(self.stages)
 
     @model_validator(mode="after")

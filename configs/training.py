@@ -192,9 +192,9 @@ class TrainingSettings(Limits, Intervals):
         default_factory=SpeakerSettings
     )
     """InfoNCE on two crops of an utterance, the objective of the stage voice"""
-    finetune: Annotated[FinetuneSettings, UsedBy(("finetune",)), InStages(("finetune",)), FIXED, TASK] = (
-        Field(default_factory=FinetuneSettings)
-    )
+    finetune: Annotated[
+        FinetuneSettings, UsedBy(("finetune",)), InStages(("finetune", "head")), FIXED, TASK
+    ] = Field(default_factory=FinetuneSettings)
     """the head that finetune adds, and how it is trained"""
     shares: Annotated[Shares, FOR_TRAINING, FIXED, INHERITED] = Field(default_factory=Shares)
     """how the budget is divided among the stages"""

@@ -1,7 +1,6 @@
 """A model is its trained parts. Each layer's name leads to one of them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,21 +11,26 @@ from cpc_speech.model.features.inference import Audio, device_of
 from cpc_speech.model.features.streaming import Stream
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.networks.cpc import CPC
+from cpc_speech.model.networks.frozen import FrozenSource
 from cpc_speech.model.networks.student import Student
 from cpc_speech.model.networks.voice import Voice
 from cpc_speech.model.recogniser import LabelHead
 from cpc_speech.model.settings import SAMPLE_RATE, Layer
 
+OUR_CLASSES: tuple[type[Network], ...] = (CPC, Student, Voice, FrozenSource)
 NetworkClasses = type[Network] | Sequence[type[Network]] | None  # a user's own, for any of the parts
 
 
 def classes_by_part(own: NetworkClasses) -> dict[str, type[Network]]:
-    listed: Any = own or []
-    if isinstance(listed, type):
-        listed = [listed]
-    if len({network.part for network in listed}) < len(listed):
+    listed: list[type[Network]] = []
+    if isinstance(own, Sequence):
+        listed += own
+    elif own is not None:
+        listed.append(own)
+    by_part = {kind.part: kind for kind in listed}
+    if len(by_part) < len(listed):
         raise InputError("network names two classes for one part of the model")
-    return {network.part: network for network in (CPC, Student, Voice, *listed)}
+    return {kind.part: kind for kind in OUR_CLASSES} | by_part
 
 
 class Model(nn.Module):

@@ -16,6 +16,7 @@ WAVEFORM_STRIDES = (5, 4, 2, 2, 2)
 HEADS = 8
 
 PACKAGED_MODELS = ("pretrained",)
+BASELINES = ("logmel", "mfcc", "standardised_mfcc")
 
 Layer = str | None  # one of a model's `layers`; None is the first, its best for phones
 

@@ -21,7 +21,7 @@ from cpc_speech.model.bundle import Model, NetworkClasses, classes_by_part
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.settings import FinetuneSettings
-from cpc_speech.model.recogniser import LabelHead, Recogniser
+from cpc_speech.model.recogniser import LabelHead
 from cpc_speech.model.settings import PACKAGED_MODELS
 from cpc_speech.model.vocabulary import Vocabulary
 
@@ -273,13 +273,3 @@ def load_model(
 ) -> Model:
     """The model in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
     return read_model_file(path, network).model.to(device)
-
-
-def load_finetuned(
-    path: str | PathLike[str], device: str | torch.device = "cpu", network: NetworkClasses = None
-) -> Recogniser:
-    """The model of a `finetune` run, ready for `predict`."""
-    file = read_model_file(path, network)
-    if not file.model.head:
-        raise InputError(f"{file.path} has not been fine-tuned: predict needs the result of finetune")
-    return Recogniser(file.model.main, file.model.head).eval().to(device)

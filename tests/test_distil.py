@@ -284,6 +284,6 @@ def test_a_teacher_whose_frames_are_not_finite_is_refused(refused):
 def test_two_ranks_share_the_cache_and_equal_one_process_accumulating(distil):
     write_corpus()
     with launched("with", *ONLY_DISTIL, "teacher=mfcc", "max_steps=4", runner=torchrun()) as process:
-        assert finished(process).count("Computing the teacher's frames") == 1
+        assert finished(process).count("Computing the frames of") == 1
     distil("teacher=mfcc", "max_steps=4", "optim.accumulate=2")
     torch.testing.assert_close(weights(1), weights(2), atol=1e-4, rtol=0)

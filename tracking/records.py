@@ -16,7 +16,7 @@ import psutil
 from pydantic import BaseModel, ConfigDict, FiniteFloat, NaiveDatetime
 
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.settings import PACKAGED_MODELS
+from cpc_speech.model.settings import BASELINES, PACKAGED_MODELS
 
 log = logging.getLogger("cpc")
 
@@ -159,6 +159,11 @@ def locate(reference: str, log_dir: str) -> Path:
             else f"{reference} does not exist"
         )
     return as_path.absolute()
+
+
+def locate_source(reference: str, log_dir: str) -> str | Path:
+    """Like `locate`, for anything that gives features. Baselines and Hugging Face models stay names."""
+    return reference if reference in BASELINES or reference.startswith("hf:") else locate(reference, log_dir)
 
 
 def find_parent(resume: str | None, job: str | None, log_dir: str) -> RunRecord | None:

@@ -59,6 +59,8 @@ def _resolve_training(given: Flat, base: Flat) -> Resolved:
         if config.resume and parent.folder != locate(config.resume, config.log_dir):
             given = given | {"start_epoch": None}  # a requeued job has gone back to that epoch already
         return Resolved(_resumed(given, parent), parent)
+    if config.frozen_source:  # its frames are computed once, from the audio as it is
+        return Resolved(check(given, base | {"augment.speed": 0, "finetune.frozen": True}))
     return Resolved(_started_from_model(given, base, config) if config.start else config)
 
 
@@ -82,6 +84,8 @@ def _started_from_model(given: Flat, base: Flat, config: Config) -> Config:
     assert config.start
     description = read_description(locate(config.start, config.log_dir))
     parts = description["parts"]
+    if "source" in parts:
+        raise InputError(f"{config.start} is only a head on a frozen source: no run can start from it")
     inherited = {key: value for key, value in neutral().items() if has_fact(key, Fact.INHERITED)}
     inherited |= {key: value for key, value in description["recipe"].items() if key in inherited}
     for part, each in parts.items():

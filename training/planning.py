@@ -4,22 +4,29 @@ import logging
 from dataclasses import dataclass
 
 from cpc_speech.configs.schema import Config
-from cpc_speech.data.corpus import BadFiles, load_corpus
+from cpc_speech.configs.training import AugmentSettings
+from cpc_speech.data.corpus import BadFiles, Corpus, load_corpus
 from cpc_speech.data.split import Split, split_corpus
 from cpc_speech.data.table import Table
 from cpc_speech.model.bundle import Model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
+from cpc_speech.model.networks.frozen import FrozenSource
 from cpc_speech.model.objectives.base import Objective
 from cpc_speech.model.storage import check_size
 from cpc_speech.training.configuration import SECTION_OF_PART
 from cpc_speech.training.finetune import labelled_split
+from cpc_speech.training.finetune_stages import FinetuneStage, FrozenSourceStage
 from cpc_speech.training.process.hardware import Hardware
-from cpc_speech.training.stages import PART_OF_STAGE, FinetuneStage, OwnStage, Stage, pretraining_stages
+from cpc_speech.training.stages import PART_OF_STAGE, OwnStage, Stage, pretraining_stages
 from cpc_speech.training.teacher_cache import TeacherCache
 from cpc_speech.training.teachers import open_teacher
+from cpc_speech.validation.sources.base import FeatureSource
+from cpc_speech.validation.sources.opening import open_source
 
 log = logging.getLogger("cpc")
+
+SOURCE_AXES = 512  # of a frozen source, which its head is trained on
 
 Classes = dict[str, type[Network]]
 
@@ -43,13 +50,20 @@ def check_config(config: Config, classes: Classes, objective: type[Objective] | 
     if config.label:
         if isinstance(config.checkpoint, list) or objective or (config.checkpoint and config.init_from):
             raise InputError("finetune takes one checkpoint, and no objective")
-        if config.finetune.frozen and not config.start:
-            raise InputError("finetune.frozen needs a checkpoint")
+        _check_finetuning(config)
     elif not objective:
         _check_teachers(config, start)
     for part in {PART_OF_STAGE[stage] for stage in config.stages}:
         settings = getattr(config, SECTION_OF_PART[part])
         check_size(lambda kind=classes[part], settings=settings: kind(settings))  # type: ignore[misc]
+
+
+def _check_finetuning(config: Config) -> None:
+    if config.frozen_source:
+        if not config.finetune.frozen or config.augment != AugmentSettings():
+            raise InputError(f"{config.checkpoint} stays frozen, and takes no augment.* settings")
+    elif config.finetune.frozen and not config.start:
+        raise InputError("finetune.frozen needs a checkpoint")
 
 
 def _check_teachers(config: Config, start: Model) -> None:
@@ -65,6 +79,51 @@ def _check_teachers(config: Config, start: Model) -> None:
             )
 
 
+@dataclass(frozen=True)
+class Planner:
+    config: Config
+    classes: Classes
+    hardware: Hardware
+    corpus: Corpus
+    valid: Table | None
+
+    def pretraining(self, objective: type[Objective] | None) -> Plan:
+        config = self.config
+        table = self.corpus.table
+        cache = None
+        if "distil" in config.stages and not objective:
+            everything = table if self.valid is None else Table.join([table, self.valid])
+            source = open_teacher(config, everything, self.hardware, list(self.classes.values()))
+            log.info("Teacher: %s", source.title)
+            cache = self._cache(source, everything, config.student.hop, config.distil.axes)
+        if objective:
+            stages: list[Stage] = [OwnStage(config, self.classes, objective)]
+        else:
+            stages = pretraining_stages(config, self.classes, cache)
+        strictest = max((stage.shape for stage in stages), key=lambda shape: shape.shortest)
+        return Plan(stages, split_corpus(table, self.valid, strictest), self.corpus.bad_files, cache)
+
+    def finetuning(self, start: Model) -> Plan:
+        part = _part_to_finetune(self.config, start)
+        hop = getattr(self.config, SECTION_OF_PART[part]).hop
+        split, shape, vocabulary = labelled_split(self.corpus.table, self.valid, self.config, hop)
+        stage = FinetuneStage(self.config, self.classes, part, shape, vocabulary)
+        return Plan([stage], split, self.corpus.bad_files)
+
+    def head_on_frozen_source(self, name: str) -> Plan:
+        precision = self.hardware.precision
+        source = open_source(name, self.config.layer, self.hardware.device, precision=precision)
+        split, shape, vocabulary = labelled_split(
+            self.corpus.table, self.valid, self.config, FrozenSource.hop
+        )
+        cache = self._cache(source, Table.join([split.train, split.valid]), FrozenSource.hop, SOURCE_AXES)
+        stage = FrozenSourceStage(self.config, shape, vocabulary, cache, precision)
+        return Plan([stage], split, self.corpus.bad_files, cache)
+
+    def _cache(self, source: FeatureSource, table: Table, hop: int, axes: int) -> TeacherCache:
+        return TeacherCache(source, table, hop, axes, self.config.data.cache, self.corpus.bad_files)
+
+
 def plan_run(
     config: Config,
     classes: Classes,
@@ -74,35 +133,20 @@ def plan_run(
     legacy_corpus: bool,
 ) -> Plan:
     corpus = load_corpus(config.corpus, config.audio_root, config.data, legacy_corpus)
-    table = corpus.table
     valid = None
     if config.valid_corpus:
         valid = load_corpus(config.valid_corpus, config.audio_root, config.data, legacy_corpus).table
-
-    cache = None
-    stages: list[Stage]
-    if config.label:
-        part = _part_to_finetune(config, start)
-        hop = getattr(config, SECTION_OF_PART[part]).hop
-        split, shape, vocabulary = labelled_split(table, valid, config, hop)
-        stages = [FinetuneStage(config, classes, part, shape, vocabulary)]
+    planner = Planner(config, classes, hardware, corpus, valid)
+    if config.frozen_source:
+        plan = planner.head_on_frozen_source(config.frozen_source)
+    elif config.label:
+        plan = planner.finetuning(start)
     else:
-        if objective:
-            stages = [OwnStage(config, classes, objective)]
-        else:
-            if "distil" in config.stages:
-                everything = table if valid is None else Table.join([table, valid])
-                source = open_teacher(config, everything, hardware, list(classes.values()))
-                log.info("Teacher: %s", source.title)
-                cache = TeacherCache(
-                    source, everything, config.student.hop, config.distil.axes, config.data.cache
-                )
-            stages = pretraining_stages(config, classes, cache)
-        split = split_corpus(table, valid, max((stage.shape for stage in stages), key=lambda s: s.shortest))
-    log.info("Corpus: %s", table.describe())
-    log.info("Speakers: %s", table.describe_speakers())
-    log.info("Held out: %s", split.valid.describe())
-    return Plan(stages, split, corpus.bad_files, cache)
+        plan = planner.pretraining(objective)
+    log.info("Corpus: %s", corpus.table.describe())
+    log.info("Speakers: %s", corpus.table.describe_speakers())
+    log.info("Held out: %s", plan.split.valid.describe())
+    return plan
 
 
 def _part_to_finetune(config: Config, start: Model) -> str:

@@ -96,7 +96,7 @@ class StageSetup:
         train = self.plan.split.train
         start = None if state.model is None else self.read(state.model)
         earlier = start.model if start else Model()
-        reader = self.reader.labelled_by(stage.labeller(train))
+        reader = self.reader.annotated_by(stage.annotators(train))
 
         hardware.seed(self.seed, state.progress.began.step, 0)
         objective = stage.objective(earlier).to(hardware.device)
@@ -124,7 +124,7 @@ class StageSetup:
 
     def _validator(self, stage: Stage, earlier: Model) -> Validator:
         valid = self.plan.split.valid
-        held_out = stage.held_out(WindowReader(valid).labelled_by(stage.labeller(valid)))
+        held_out = stage.held_out(WindowReader(valid).annotated_by(stage.annotators(valid)))
         self.plan.bad_files.add(held_out.problems)
         speakers = self.speaker_test if stage.tests_speakers else None
         checks_rank = stage.tests_speakers and stage.gives_main_scores

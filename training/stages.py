@@ -1,20 +1,17 @@
 """A run is a list of stages. Each trains one part of the model, building on the parts so far."""
 
-import hashlib
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.training import OptimSettings
-from cpc_speech.data.batches.loader import Labeller, WindowReader
+from cpc_speech.data.batches.loader import Annotator, WindowReader
 from cpc_speech.data.batches.plan import WindowShape
 from cpc_speech.data.batches.sample import Sample, draw_batches, sample_windows
-from cpc_speech.data.table import Table, hash_texts
+from cpc_speech.data.table import Table
 from cpc_speech.model.bundle import Model
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
@@ -23,10 +20,8 @@ from cpc_speech.model.objectives.clusters import ClusterPrediction
 from cpc_speech.model.objectives.distillation import Distillation
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.model.objectives.speaker import SpeakerContrast, crop_samples
-from cpc_speech.model.objectives.supervised import Supervised
 from cpc_speech.model.settings import SAMPLE_RATE, Fact, round_up
 from cpc_speech.model.storage import ModelFile
-from cpc_speech.model.vocabulary import Vocabulary
 from cpc_speech.training.configuration import SECTION_OF_PART
 from cpc_speech.training.teacher_cache import TeacherCache
 from cpc_speech.training.teachers import CachedTeacher, PartTeacher
@@ -74,8 +69,9 @@ class Stage:
     ) -> None:
         """Before the first step: whatever the objective takes from the training audio."""
 
-    def labeller(self, table: Table) -> Labeller | None:
-        return None
+    def annotators(self, table: Table) -> dict[str, Annotator]:
+        """What the loader gives with each window, by its column of `Inputs`."""
+        return {}
 
     def fingerprints(self, table: Table) -> dict[str, str]:
         """Of what it trains on besides the audio, which a resumed run must find unchanged."""
@@ -116,7 +112,7 @@ class Stage:
         return network
 
 
-def _calibrate(network: Network, start: ModelFile | None, reader: WindowReader, shape: WindowShape) -> None:
+def calibrate(network: Network, start: ModelFile | None, reader: WindowReader, shape: WindowShape) -> None:
     """A new network takes the statistics of its input from the training audio."""
     if not start or network.part not in start.model.networks:
         clips = sample_windows([reader], shape, CALIBRATION_WINDOWS).clips
@@ -138,7 +134,7 @@ class ContrastiveStage(Stage):
     def prepare(
         self, objective: Any, start: ModelFile | None, reader: WindowReader, batches_so_far: int
     ) -> None:
-        _calibrate(objective.model, start, reader, self.shape)
+        calibrate(objective.model, start, reader, self.shape)
         if start and all(start.recipe.get(f"loss.{key}", value) == value for key, value in self.config.loss):
             # The task is the same, so its predictors serve too.
             wanted = {name: x.shape for name, x in self.weights_to_keep(objective).items()}
@@ -217,8 +213,8 @@ class DistilStage(Stage):
             self.network(model), self.config.distil, CachedTeacher(self.cache.dim, self.cache.hop)
         )
 
-    def labeller(self, table: Table) -> Labeller:
-        return self.cache.frames_of(table)
+    def annotators(self, table: Table) -> dict[str, Annotator]:
+        return {"labels": self.cache.frames_of(table)}
 
     def fingerprints(self, table: Table) -> dict[str, str]:
         return {"teacher": self.cache.folder.name}
@@ -255,79 +251,6 @@ class VoiceStage(Stage):
         shape = WindowShape(SUPERVECTOR_WINDOW, self.shape.hop, shortest=0, horizon=0)
         batches = draw_batches(reader, shape, min(max(count, least), most))
         objective.model.fit_supervector(batch.audio.to(objective.model.device) for batch in batches)
-
-
-@dataclass(frozen=True)
-class Transcriber:
-    """Gives a window, which is a whole utterance, the numbers of its symbols."""
-
-    texts: np.ndarray
-    vocabulary: Vocabulary
-
-    def __call__(self, row: int, offset: int, samples: int) -> Tensor:
-        return torch.tensor(self.vocabulary.encode(self.texts[row]))
-
-
-class FinetuneStage(Stage):
-    tests_speakers = False
-
-    def __init__(
-        self,
-        config: Config,
-        classes: dict[str, type[Network]],
-        part: str,
-        shape: WindowShape,
-        vocabulary: Vocabulary,
-    ) -> None:
-        super().__init__("finetune", config, classes)
-        self.part = part
-        self.utterance_shape = shape
-        self.vocabulary = vocabulary
-
-    @property
-    def shape(self) -> WindowShape:
-        return self.utterance_shape
-
-    def objective(self, model: Model) -> Objective:
-        network = self.network(model)
-        settings = self.config.finetune
-        if not settings.frozen:
-            network.drop_heads()
-        if not self.config.start:
-            settings = settings.model_copy(update={"model_rate": 1})
-        return Supervised(network, settings, self.vocabulary)
-
-    def prepare(
-        self, objective: Any, start: ModelFile | None, reader: WindowReader, batches_so_far: int
-    ) -> None:
-        log.info("Fine-tuning %s.", self.config.start or "from scratch, since no checkpoint is set")
-        window = round_up(self.config.data.window, self.shape.hop)
-        _calibrate(
-            objective.model, start, reader.labelled_by(None), WindowShape(window, self.shape.hop, 0, 0)
-        )
-        earlier = start.model.head if start else None
-        if not earlier:
-            return
-        settings = self.config.finetune
-        if (earlier.settings.layers, earlier.settings.width) == (settings.layers, settings.width):
-            objective.head.start_from(earlier)
-        else:
-            log.warning(
-                "Its head is of another size than finetune.layers and width give: a new one is trained."
-            )
-
-    def labeller(self, table: Table) -> Labeller:
-        return Transcriber(table.labels(self.vocabulary.label), self.vocabulary)
-
-    def fingerprints(self, table: Table) -> dict[str, str]:
-        texts = [*table.labels(self.vocabulary.label), *self.vocabulary.symbols]
-        return {"label": hashlib.sha256(hash_texts(texts).tobytes()).hexdigest()}
-
-    def held_out(self, reader: WindowReader) -> Sample:
-        return sample_windows([reader], self.shape, 4 * self.config.validation.windows)
-
-    def trained(self, model: Model, objective: Any) -> Model:
-        return model.with_part(objective.model, objective.head)
 
 
 def pretraining_stages(

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.system.files import atomic
 from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
+from cpc_speech.model.networks.frozen import on_axes
 from cpc_speech.model.settings import FRAME, SAMPLE_RATE
 from cpc_speech.validation.sources.base import FeatureSource
 
@@ -30,9 +30,12 @@ class TeacherCache:
     The folder depends on the teacher and the corpus alone, so ranks, seeds and later runs share it.
     """
 
-    def __init__(self, source: FeatureSource, corpus: Table, hop: int, axes: int, cache: Path) -> None:
+    def __init__(
+        self, source: FeatureSource, corpus: Table, hop: int, axes: int, cache: Path, bad_files: BadFiles
+    ) -> None:
         self.source = source
         self.corpus = corpus
+        self.bad_files = bad_files
         self.hop = hop
         self.dim = min(axes, source.dim)
         by_key = corpus[np.argsort(corpus.keys())]  # an order that is random, and always the same
@@ -46,7 +49,7 @@ class TeacherCache:
         ]
         self.folder = cache / "teachers" / hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
-    def fill(self, bad_files: BadFiles) -> None:
+    def fill(self) -> None:
         """Compute what is not there yet."""
         table = self.corpus
         stored = self.frames_of(table)
@@ -55,16 +58,16 @@ class TeacherCache:
             return
         self.folder.mkdir(parents=True, exist_ok=True)
         self._check_room(int(stored.sizes[is_missing].sum()), table[is_missing])
-        mean, axes = self._principal_axes(bad_files)
+        mean, axes = self.principal_axes()
         rows = np.flatnonzero(is_missing)
 
         def write(number: int, blocks: Iterator[np.ndarray]) -> None:
             # Not synced: a file that a power cut shortens has the wrong size, and is made again.
             with atomic(stored.path(rows[number]), sync=False) as file:
                 for frames in self._positions(blocks):
-                    file.write(F.normalize((frames - mean) @ axes, dim=1).numpy().astype(STORED).tobytes())
+                    file.write(on_axes(frames, mean, axes).numpy().astype(STORED).tobytes())
 
-        for _ in self.source.map(write, table[is_missing], bad_files):
+        for _ in self.source.map(write, table[is_missing], self.bad_files):
             pass
 
     def frames_of(self, table: Table) -> "StoredFrames":
@@ -78,10 +81,10 @@ class TeacherCache:
         amount = f"{needed / 1e6:,.1f} MB in {self.folder}"
         if needed > free:
             raise InputError(
-                f"the teacher's frames need {amount}, where {free / 1e6:,.1f} MB is free. "
-                "Set data.cache_dir to another folder, or lower distil.axes"
+                f"the frames of {self.source.title} need {amount}, where {free / 1e6:,.1f} MB is free. "
+                "Set data.cache_dir to another folder or, for a teacher, lower distil.axes"
             )
-        log.info("Computing the teacher's frames once, for %s: %s", table.describe(), amount)
+        log.info("Computing the frames of %s once, for %s: %s", self.source.title, table.describe(), amount)
 
     def _positions(self, blocks: Iterator[np.ndarray]) -> Iterator[Tensor]:
         """Of the frames at 100 a second, the one in the middle of each whole position."""
@@ -93,12 +96,14 @@ class TeacherCache:
             waiting = frames[whole:]
             yield torch.from_numpy(frames[stride // 2 : whole : stride])
 
-    def _principal_axes(self, bad_files: BadFiles) -> tuple[Tensor, Tensor]:
+    def principal_axes(self) -> tuple[Tensor, Tensor]:
         """The frames' mean, and `[source.dim, dim]`."""
         path = self.folder / "axes.pt"
         if not path.exists():
             frames: list[Tensor] = []
-            for _, found in self.source.map(lambda _, b: list(self._positions(b)), self.sample, bad_files):
+            for _, found in self.source.map(
+                lambda _, b: list(self._positions(b)), self.sample, self.bad_files
+            ):
                 frames += found
             sample = torch.cat(frames)
             _, directions = torch.linalg.eigh(torch.atleast_2d(sample.T.cov(correction=0)).double())

@@ -2,12 +2,10 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from cpc_speech.configs.schema import Config
-from cpc_speech.configs.values import as_list
 from cpc_speech.data.table import Table
 from cpc_speech.model.bundle import NetworkClasses
 from cpc_speech.model.errors import InputError
@@ -15,11 +13,9 @@ from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.base import Inputs
 from cpc_speech.model.objectives.teacher import Teacher
 from cpc_speech.model.settings import FRAMES_PER_SECOND
-from cpc_speech.tracking.records import locate
+from cpc_speech.tracking.records import locate_source
 from cpc_speech.training.process.hardware import Hardware
 from cpc_speech.validation.sources.base import FeatureSource
-from cpc_speech.validation.sources.baselines import BASELINES
-from cpc_speech.validation.sources.huggingface import HuggingFaceSource
 from cpc_speech.validation.sources.opening import open_source
 from cpc_speech.validation.sources.stored import StoredFeatures
 
@@ -58,19 +54,11 @@ def open_teacher(
         raise InputError(
             "the stage distil needs teacher: hf:NAME, a run, a model file or a folder of features"
         )
-    layers = as_list(config.layer)
-    place = name if name in BASELINES or name.startswith("hf:") else locate(name, config.log_dir)
+    place = locate_source(name, config.log_dir)
     if isinstance(place, Path) and place.is_dir() and not any(place.glob("*.safetensors")):
-        if layers:
+        if config.layer:
             raise InputError(f"teacher={name} is a folder of features, which has no layers")
         return StoredFeatures(place, corpus, config.frame_rate)
     if config.frame_rate != FRAMES_PER_SECOND:
         raise InputError(f"frame_rate describes a folder of features, which teacher={name} is not")
-    if name.startswith("hf:") and all(layer.isdecimal() for layer in layers):
-        dtype = torch.bfloat16 if hardware.precision == "bf16" else torch.float32
-        return HuggingFaceSource(
-            name.removeprefix("hf:"), [int(layer) for layer in layers], hardware.device, dtype
-        )
-    if len(layers) > 1:
-        raise InputError("only a Hugging Face teacher takes several layers, by their numbers")
-    return open_source(place, layers[0] if layers else None, hardware.device, networks)
+    return open_source(place, config.layer, hardware.device, networks, hardware.precision)

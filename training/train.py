@@ -84,7 +84,7 @@ class Training:
                 _check_first_stage(plan, parts)
             reader = WindowReader(plan.split.train, config.data)
             if plan.teacher_cache:
-                plan.teacher_cache.fill(plan.bad_files)
+                plan.teacher_cache.fill()
         if any(theirs != fingerprints for theirs in ranks.gather(fingerprints)):
             raise InputError("the ranks see different corpora")
 
@@ -146,7 +146,7 @@ def _checked_fingerprints(plan: Plan, state: TrainingState | None) -> dict[str, 
     fingerprints = plan.fingerprints()
     for name, fingerprint in fingerprints.items():
         if state and fingerprint != state.fingerprints[name]:
-            what = "frames" if name == "teacher" else "utterances"
+            what = "frames" if name in ("teacher", "checkpoint") else "utterances"
             raise InputError(f"{name} has changed since the run that is resumed: its {what} differ")
     return fingerprints
 

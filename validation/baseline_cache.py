@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from cpc_speech.data.system.files import write_atomically
+from cpc_speech.model.settings import BASELINES
 from cpc_speech.validation.sources.base import FeatureSource
-from cpc_speech.validation.sources.baselines import BASELINES
 
 PROTOCOL = 3  # raise it when a score or a baseline is computed differently
 

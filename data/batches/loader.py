@@ -22,8 +22,8 @@ from cpc_speech.model.audio import AudioError
 from cpc_speech.model.objectives.base import Inputs
 from cpc_speech.model.vocabulary import PADDING
 
-# A window's labels, from its row of the table, its offset there and its length in samples.
-Labeller = Callable[[int, int, int], Tensor]
+# What goes with a window, such as its labels, from its row of the table, its offset and its length.
+Annotator = Callable[[int, int, int], Tensor]
 
 
 class Loaded(NamedTuple):
@@ -31,15 +31,15 @@ class Loaded(NamedTuple):
     problems: dict[str, str]  # what is wrong with each file that could not be read
 
 
-def stack_labels(labels: list[Tensor]) -> Tensor:
-    return pad_sequence(labels, batch_first=True, padding_value=PADDING)
+def stack_annotations(rows: list[Tensor]) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=PADDING)
 
 
 class WindowReader(Dataset[Loaded]):
     def __init__(self, table: Table, settings: DataSettings | None = None) -> None:
         self.table = replace(table, sheet={})
         self.length = table.length
-        self.labeller: Labeller | None = None
+        self.annotators: dict[str, Annotator] = {}
         # Compressed files have been decoded by the scan. `decode_once=true` adds the others.
         self.cache = settings.cache if settings and settings.decode_once else None
         self.cached = np.zeros(len(table), bool)
@@ -49,9 +49,10 @@ class WindowReader(Dataset[Loaded]):
             whole = decode_missing([table.decoded(row, self.cache) for row in exact[first]])
             self.cached[exact] = whole[track_of]
 
-    def labelled_by(self, labeller: Labeller | None) -> Self:
+    def annotated_by(self, annotators: dict[str, Annotator]) -> Self:
+        """A reader that also fills in these columns of `Inputs`."""
         reader = copy.copy(self)
-        reader.labeller = labeller
+        reader.annotators = annotators
         return reader
 
     def _read(self, row: int, offset: int, length: int) -> np.ndarray:
@@ -72,10 +73,12 @@ class WindowReader(Dataset[Loaded]):
             except AudioError as error:
                 problems[self.table.file[row]] = error.reason
                 lengths[at] = 0
-        batch = Inputs(torch.from_numpy(audio), torch.from_numpy(lengths), torch.tensor(windows.speakers))
-        if self.labeller:
-            labels = [self.labeller(row, offset, windows.samples) for row, offset in places]
-            batch = batch._replace(labels=stack_labels(labels))
+        annotations = {
+            column: stack_annotations([annotate(row, offset, windows.samples) for row, offset in places])
+            for column, annotate in self.annotators.items()
+        }
+        speakers = torch.tensor(windows.speakers)
+        batch = Inputs(torch.from_numpy(audio), torch.from_numpy(lengths), speakers, **annotations)
         return Loaded(batch, problems)
 
 

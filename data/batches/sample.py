@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpc_speech.data.batches.loader import WindowReader, stack_labels
+from cpc_speech.data.batches.loader import WindowReader, stack_annotations
 from cpc_speech.data.batches.plan import BatchPlan, WindowShape
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.objectives.base import Inputs
@@ -54,13 +54,13 @@ def _fixed_plan(reader: WindowReader, shape: WindowShape, batch_size: int) -> Ba
 
 
 def _joined(windows: list[Inputs]) -> Inputs:
-    labels = [window.labels[0] for window in windows if window.labels is not None]
-    return Inputs(
-        torch.cat([window.audio for window in windows]),
-        torch.cat([window.lengths for window in windows]),
-        torch.cat([window.speakers for window in windows]),
-        labels=stack_labels(labels) if labels else None,
-    )
+    """Batches of one window each, as one batch."""
+    columns = zip(*windows, strict=True)
+    return Inputs._make(None if column[0] is None else _stacked(column) for column in columns)
+
+
+def _stacked(column: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(column) if column[0].ndim == 1 else stack_annotations([each[0] for each in column])
 
 
 def sample_windows(

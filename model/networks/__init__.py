@@ -1,1 +1,1 @@
-"""The three networks: CPC, the student and the voice. None knows of another."""
+"""The networks that a model can have as its parts. None knows of another."""

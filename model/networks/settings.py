@@ -149,7 +149,7 @@ class VoiceSettings(Settings):
     """Gaussians in the mixture whose supervector is the second part of the layer voice"""
     supervector_dim: int = Field(200, ge=0, le=2048)
     """the principal axes of that supervector that are kept; 0 leaves the mixture out"""
-    supervector_gain: PositiveFloat = 0.7
+    supervector_gain: PositiveFloat = 1.0
     """the norm of the supervector in the layer voice, where the embedding has norm 1"""
     normalise_over: NormaliseOver = "speech"
     """the frames from which the voice takes an utterance's level; speech also removes a DC offset"""
@@ -159,3 +159,14 @@ class VoiceSettings(Settings):
         if not self.embedding_dim and not self.supervector_dim:
             raise ValueError("embedding_dim and voice.supervector_dim cannot both be 0")
         return self
+
+
+class FrozenSourceSettings(Settings):
+    """These come from `checkpoint` and `layer`, and are no section of a config."""
+
+    checkpoint: str
+    layer: list[str]
+    precision: Literal["bf16", "fp32"]
+    sha256: str
+    source_dim: int
+    axes: int

@@ -20,6 +20,7 @@ class Inputs(NamedTuple):
     speakers: Tensor  # a number per window, equal for one speaker
     augmented: Tensor | None = None  # the same windows with effects, if any are set
     labels: Tensor | None = None  # what a stage gives with each window: symbols, or a teacher's frames
+    features: Tensor | None = None  # a frozen source's frames, for a head that is trained on them
 
     @property
     def heard(self) -> Tensor:

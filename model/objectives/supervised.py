@@ -32,7 +32,7 @@ class Supervised(Objective):
     def forward(self, batch: Inputs) -> Totals:
         labels = batch.labels
         assert labels is not None
-        hidden = self.model.hidden(batch.heard)
+        hidden = self.model.hidden(batch.heard) if batch.features is None else batch.features.float()
         positions = batch.lengths // self.model.hop
         logits = self.head(hidden, padding_mask_of(positions, hidden.shape[1]))
         sizes = (labels != PADDING).sum(1) * (positions > 0)  # a file that turned out to be bad has no length

@@ -41,8 +41,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 def as_columns(batch: Inputs) -> list[Tensor]:
     """A loaded batch as plain tensors, which is what a CUDA graph takes."""
-    columns = [batch.audio, batch.lengths, batch.speakers]
-    return columns if batch.labels is None else [*columns, batch.labels]
+    columns = [batch.audio, batch.lengths, batch.speakers, batch.labels, batch.features]
+    return [column for column in columns if column is not None]  # features never come without labels
 
 
 class Stepper:
@@ -131,9 +131,15 @@ class Stepper:
         return add_up(totals) if len(totals) > 1 else totals[0]
 
     def backward(
-        self, share: Tensor, audio: Tensor, lengths: Tensor, speakers: Tensor, labels: Tensor | None = None
+        self,
+        share: Tensor,
+        audio: Tensor,
+        lengths: Tensor,
+        speakers: Tensor,
+        labels: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> Totals:
-        batch = self.augment(Inputs(audio, lengths, speakers, labels=labels))
+        batch = self.augment(Inputs(audio, lengths, speakers, labels=labels, features=features))
         with self.hardware.autocast():
             totals = self.objective(batch)
         loss = mean(totals["loss"])

@@ -92,6 +92,9 @@ class FeatureSource:
                     bad_files.add({table.file[row]: error.reason})
                 bar.update()
 
+    def features_every_10_ms(self, audio: np.ndarray) -> np.ndarray:
+        return self._every_10_ms(self.features(audio), len(audio))
+
     def _every_10_ms(self, frames: np.ndarray, samples: int) -> np.ndarray:
         """For each 10 ms of the audio, the frame that covers its middle."""
         if not len(frames):

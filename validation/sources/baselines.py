@@ -13,13 +13,12 @@ from cpc_speech.model.bundle import Model
 from cpc_speech.model.features.extractor import Extractor
 from cpc_speech.model.layers.frontend import Cepstra, LogMel
 from cpc_speech.model.networks.base import Network
-from cpc_speech.model.settings import FRAME, MEL_REACH
+from cpc_speech.model.settings import BASELINES, FRAME, MEL_REACH
 from cpc_speech.model.storage import digest
 from cpc_speech.validation.sources.base import FeatureSource, Result, Use
 from cpc_speech.validation.sources.network import NetworkSource
 
 CEPSTRA = 13
-BASELINES = ("logmel", "mfcc", "standardised_mfcc")
 
 
 class LogMelFeatures(Extractor):
