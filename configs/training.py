@@ -76,7 +76,7 @@ class AugmentSettings(Settings):
     probability: float = Field(0.8, gt=0, le=1)
     """the chance that each effect is applied to a window"""
     speed: float = Field(0, ge=0, le=0.5)
-    """the largest relative change of speed, and so of pitch; always on both sides"""
+    """the largest relative change of speed, and so of pitch; it changes the targets too"""
     pitch: float = Field(0, ge=0, le=12)
     """the largest pitch shift, in semitones"""
     noise_snr: float | None = Field(None, ge=-20, le=80)

@@ -260,3 +260,9 @@ def test_a_checkout_has_one_set_of_classes(three_parts):
         "print(type(model) is api.Model, 'untrained' in api.baselines(api.NetworkSource(model)))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "True True\n"
+
+
+def test_a_run_records_its_start_and_skips_cpc_even_if_a_recipe_lists_it(cpc, three_parts):
+    cpc("train", f"init_from={three_parts}", *QUICK, "corpus=corpus", "stages=[cpc,student]", "max_steps=1")
+    assert read(1, "config")["stages"] == ["student"]
+    assert read(1, "info")["start"]["sha256"] == api.open_source(three_parts).identity["sha256"]

@@ -94,7 +94,12 @@ def _started_from_model(given: Flat, base: Flat, config: Config) -> Config:
     if description["head"]:
         inherited |= {f"finetune.{key}": description["head"]["settings"][key] for key in ("layers", "width")}
 
-    has_student = [part for part in parts if part != "voice"][-1:] == ["student"]
-    if has_student:  # it goes on as its own teacher
-        inherited["stages"] = ["student", "voice"] if "voice" in inherited["stages"] else ["student"]
-    return check(given, base | inherited)
+    trained = [part for part in parts if part != "voice"]
+    if not trained or trained[-1] != "student":
+        return check(given, base | inherited)
+    # The student is its own first teacher, so it needs no CPC.
+    inherited["stages"] = ["student", "voice"] if "voice" in inherited["stages"] else ["student"]
+    config = check(given, base | inherited)
+    if "student" in config.stages:
+        config = config.model_copy(update={"stages": [stage for stage in config.stages if stage != "cpc"]})
+    return config

@@ -100,6 +100,7 @@ class Training:
         state.config = config.model_dump()
 
         self.config = config
+        self.start = None if start is None or parent else {"step": start.step, "sha256": start.digest}
         self.state = state
         meter = Meter(state, ranks, plan.bad_files, config.optim.max_skipped)
         workers = worker_count(config.num_workers, hardware)
@@ -115,6 +116,8 @@ class Training:
             monitor = Monitor(
                 state, setup.plan.stages, config.validation, tracker, folder, keep, setup.ranks.size
             )
+            if self.start:
+                tracker.info({"start": self.start})
             if folder:
                 write_atomically(folder / "held_out.tsv", setup.plan.split.listing())
         try:

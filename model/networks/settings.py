@@ -15,7 +15,7 @@ NormaliseOver = Literal["audible", "speech"]
 
 class CPCSettings(Settings):
     frontend: Literal["logmel", "centred", "waveform"] = "logmel"
-    """80 log-mels; mean-normalised cepstra (centred); or the CPC paper's convolutions over the waveform"""
+    """80 log-mels, mean-normalised cepstra (centred) or the waveform, as the input of the encoder"""
     normalise_over: NormaliseOver = "audible"
     """the frames whose mean the centred front end removes; speech also removes a DC offset"""
     cepstra: int = Field(0, ge=0, le=MELS)

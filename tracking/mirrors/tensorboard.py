@@ -17,7 +17,7 @@ CHARTS = {
         "Held-out loss beside chance": ["Multiline", ["Loss/valid$", "Loss/valid_chance", "Loss/train$"]],
         "Accuracy per predicted step beside chance": ["Multiline", ["Prediction/valid_"]],
         "Speaker accuracy beside baselines": ["Multiline", ["Speaker/"]],
-        "Gradient norm per module": ["Multiline", ["Gradient/"]],
+        "Gradient norm per group": ["Multiline", ["Gradient/"]],
     }
 }
 
