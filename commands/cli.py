@@ -19,6 +19,10 @@ flags (Sacred's; `help` lists them all):
   -m URL               mirror the run to MongoDB
   -u                   record nothing
   -p                   print the config first
+
+models in the package:
+  pretrained           trained with no labels
+  distilled            the better features; its teacher saw English transcripts
 """
 
 

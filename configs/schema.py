@@ -46,7 +46,7 @@ class CommonSettings(Settings):
 
 class UsageSettings(Settings):
     checkpoint: Annotated[Texts, UsedBy(("finetune", *MODEL_COMMANDS))] = None
-    """pretrained, a run id or folder, a model file, CPC_audio's FILE.pt, hf:NAME, mfcc, logmel; or a list"""
+    """a model in the package, a run, a model file, CPC_audio's FILE.pt, hf:NAME, mfcc, logmel; or a list"""
     layer: Annotated[
         Texts,
         UsedBy((*FEATURE_COMMANDS, *TRAINING_COMMANDS, "export")),

@@ -158,7 +158,7 @@ class TrainingSettings(Limits, Intervals):
     job: Annotated[Text | None, FOR_TRAINING] = None
     """a name for the run: the newest unfinished run of that name is continued, if there is one"""
     init_from: Annotated[Text | None, FOR_TRAINING] = None
-    """pretrained, or a run id, run folder or model file, whose weights a new run starts from"""
+    """a model in the package, a run or a model file, whose weights a new run starts from"""
     teacher: Annotated[Text | None, FOR_TRAIN, InStages(("distil",)), TASK] = None
     """what the stage distil learns from: anything that checkpoint takes, or a folder of features"""
     objective: Annotated[ClassName | None, FOR_TRAINING, TASK] = None

@@ -15,7 +15,7 @@ MEL_REACH = (MEL_WINDOW - FRAME) // 2  # samples by which a window overhangs its
 WAVEFORM_STRIDES = (5, 4, 2, 2, 2)
 HEADS = 8
 
-PACKAGED_MODELS = ("pretrained",)
+PACKAGED_MODELS = ("pretrained", "distilled")
 BASELINES = ("logmel", "mfcc", "standardised_mfcc")
 
 Layer = str | None  # one of a model's `layers`; None is the first, its best for phones

@@ -28,6 +28,7 @@ from cpc_speech.model.vocabulary import Vocabulary
 FORMAT = "cpc-speech"
 FORMAT_VERSION = 3
 MAX_WEIGHTS = 500_000_000
+LARGE_TENSOR = 10_000
 
 log = logging.getLogger("cpc")
 
@@ -42,10 +43,13 @@ class ModelFile:
     path: Path = Path()
     digest: str = ""  # identifies its features
 
-    def serialise(self) -> bytes:
+    def serialise(self, half: bool = False) -> bytes:
+        """`half` stores the large tensors in float16, which nearly halves the file."""
         model = self.model
         weights = model.state_dict() | {f"objective.{name}": x for name, x in self.objective_weights.items()}
         tensors = {name: tensor.cpu().contiguous() for name, tensor in weights.items()}
+        if half:
+            tensors |= {name: x.half() for name, x in tensors.items() if x.numel() > LARGE_TENSOR}
         tensors["seen"] = torch.tensor(self.seen)
         head = model.head and {
             "settings": model.head.settings.model_dump(),
@@ -271,5 +275,5 @@ def read_description(reference: str | PathLike[str]) -> dict[str, Any]:
 def load_model(
     path: str | PathLike[str], device: str | torch.device = "cpu", network: NetworkClasses = None
 ) -> Model:
-    """The model in a model file or run folder, or "pretrained", ready for `features` and `stream`."""
+    """The model in a model file or run folder, or one in the package by its name."""
     return read_model_file(path, network).model.to(device)

@@ -64,11 +64,17 @@ def test_a_streaming_model_agrees_past_30_seconds(trained, speech):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layer", ["phones", "voice", "context", "encoder"])
-def test_pretrained_agrees_past_30_seconds_and_on_digital_silence(speech, layer):
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        *(("pretrained", layer) for layer in ("phones", "voice", "context", "encoder")),
+        *(("distilled", layer) for layer in ("phones", "voice")),
+    ],
+)
+def test_the_package_agrees_past_30_seconds_and_on_digital_silence(speech, layer, name):
     assert len(speech) > max(AROUND_30_S)
     clips = [speech[:samples] for samples in AROUND_30_S]
-    assert_all_agree(load_model("pretrained"), layer, clips + with_digital_silence(speech))
+    assert_all_agree(load_model(name), layer, clips + with_digital_silence(speech))
 
 
 PEAK_MEGABYTES = """

@@ -206,11 +206,11 @@ def test_the_tutorials_commands_run(cpc, demo, labelled):
     commands = re.findall(
         r"^python main.py (\w+) with (.*)$", (ROOT / "docs/tutorial.md").read_text("utf-8"), re.MULTILINE
     )
-    assert [name for name, _ in commands] == ["inspect", "train", "finetune", "predict"]
+    assert [name for name, _ in commands] == ["inspect", "finetune", "predict", "train", "finetune"]
     for name, words in commands:
         cpc(
             name,
             *shlex.split(re.sub(r"max_minutes=\d+", f"max_steps={4 if name == 'train' else 120}", words)),
         )
     assert len(Path("result/predictions.tsv").read_text("utf-8").splitlines()) == 144
-    assert min(curve(2, "error.valid").values()) < 0.5
+    assert all(min(curve(run, "error.valid").values()) < 0.5 for run in (1, 3))

@@ -107,3 +107,18 @@ def test_files_of_a_newer_format_are_refused(refused):
     save_file({}, "new.safetensors", {"format": "cpc-speech", "format_version": "99"})
     assert "format version 99" in refused("train", "resume=1")
     assert "format version 99" in refused("probe", "checkpoint=new.safetensors")
+
+
+def test_format_3_files_open_and_resume(cpc):
+    """The run was stopped in its last stage, so that its files hold all three parts."""
+    shutil.copytree(FIXTURES / "format-3/run", "logs/1")
+    file = write_corpus()[0]
+    model = load_model("logs/1/last.safetensors")
+    expected = np.load(FIXTURES / "format-3/outputs.npz")
+    assert set(expected) == set(model.layers) == {"phones", "voice", "context", "encoder"}
+    for layer in model.layers:
+        np.testing.assert_allclose(
+            model.features(file, layer=layer)[::10], expected[layer], atol=1e-5, rtol=0
+        )
+    cpc("train", "resume=1", "corpus=corpus")
+    assert saved_steps(2)[-1] == 20

@@ -68,12 +68,11 @@ def test_other_limits_reach_every_stage(train, limit):
     assert list(steps_by_stage(1)) == [1, 2, 3, 4, 5]
 
 
-def test_each_stage_counts_epochs_in_its_own_batches(train, cpc):
+def test_a_limit_in_epochs_gives_each_stage_its_share_of_the_steps(train):
+    """The voice hears much more audio in a step, and would otherwise get hardly any."""
     train(*SMALL_VOICE, *COUNTED, "stages=[cpc, voice]", "shares.cpc=1", "shares.voice=1", "num_epochs=4")
     train(*COUNTED, "num_epochs=2")
-    cpc("train", *QUICK, *SMALL_VOICE, *COUNTED, "stages=voice", "num_epochs=2")
-    assert lengths_of_stages(1) == lengths_of_stages(2) + lengths_of_stages(3)
-    assert lengths_of_stages(2) != lengths_of_stages(3)
+    assert lengths_of_stages(1) == 2 * lengths_of_stages(2)
 
 
 def test_a_new_cpc_network_standardises_its_input_and_a_trained_one_keeps_its_statistics(train):

@@ -19,7 +19,8 @@ from cpc_speech.model.layers.blocks import Blocks
 from cpc_speech.model.layers.masks import draw_time_mask, frame_masks
 from cpc_speech.model.objectives import clusters
 from cpc_speech.model.objectives.clusters import ClusterPrediction, sinkhorn_knopp
-from cpc_speech.model.storage import read_model_file
+from cpc_speech.model.settings import PACKAGED_MODELS
+from cpc_speech.model.storage import parse_model_file, read_model_file
 from cpc_speech.training.teachers import CachedTeacher, PartTeacher
 from cpc_speech.validation.speakers import speaker_pairs
 from tests.helpers import (
@@ -296,25 +297,35 @@ def test_speakers_are_tested_on_other_recordings(demo):
     assert len(pairs) == 5 and not any(set(enrol.recording) & set(test.recording) for enrol, test in pairs)
 
 
-def test_pretrained_is_small_and_works_with_no_run(cpc):
+@pytest.mark.parametrize("name", PACKAGED_MODELS)
+def test_a_model_in_the_package_is_small_and_works_with_no_run(cpc, name):
     write_corpus(speakers=1)
     for command in ("extract", "embed", "units"):
-        cpc(command, "checkpoint=pretrained", "corpus=corpus", f"out={command}")
-    assert (
-        read_model_file("pretrained").path.stat().st_size < 12e6
-        and np.load("extract/s0u0.npy").shape[1] <= 512
+        cpc(command, f"checkpoint={name}", "corpus=corpus", f"out={command}")
+    assert read_model_file(name).path.stat().st_size < 12e6
+    assert np.load("extract/s0u0.npy").shape[1] <= 512
+
+
+def test_half_precision_halves_a_file_and_keeps_its_features():
+    file = read_model_file("pretrained")
+    whole, half = file.serialise(), file.serialise(half=True)
+    audio = write_audio("a.wav")
+    assert len(half) < 0.55 * len(whole)
+    np.testing.assert_allclose(
+        parse_model_file(half).model.features(audio), file.model.features(audio), atol=5e-3
     )
 
 
 @pytest.mark.slow
 @needs_speech
-def test_pretrained_beats_standardised_mfcc_on_speakers_it_never_saw(cpc):
+def test_the_models_in_the_package_beat_standardised_mfcc_on_speakers_they_never_saw(cpc):
     words = [
         f"corpus={SPEECH / 'dev-clean'}",
         f"phones={SPEECH / 'phones.ctm'}",
         "abx.max_group=2",
         "abx.max_x_speakers=1",
     ]
-    cpc("abx", "checkpoint=[pretrained, standardised_mfcc]", *words)
-    ours, mfcc = read(1, "abx")["errors"].values()
+    cpc("abx", "checkpoint=[distilled, pretrained, standardised_mfcc]", *words)
+    distilled, ours, mfcc = read(1, "abx")["errors"].values()
+    assert distilled["within"] < 0.8 * ours["within"] and distilled["across"] < 0.8 * ours["across"]
     assert ours["within"] < mfcc["within"] and ours["across"] < 0.7 * mfcc["across"]

@@ -74,14 +74,12 @@ class StageSetup:
         file.model.to(self.hardware.device)
         return file
 
-    def begin(self, stage: Stage, state: TrainingState, epochs_so_far: float = 0) -> RunningStage:
+    def begin(self, stage: Stage, state: TrainingState) -> RunningStage:
         progress = state.progress
         progress.stage = stage.name
         progress.began = Mark(progress.step, progress.batches, progress.seconds)
         progress.go_back_to = ""
-        running = self._build(stage, state, is_new=True)
-        progress.epoch_offset = epochs_so_far - progress.batches / running.budget.batches_per_epoch
-        return running
+        return self._build(stage, state, is_new=True)
 
     def resume(self, state: TrainingState) -> RunningStage:
         stage = next(each for each in self.plan.stages if each.name == state.progress.stage)
@@ -108,6 +106,7 @@ class StageSetup:
         together = stage.windows_together(min(state.batch_sizes.values()))
         batch_plan = BatchPlan(train, stage.shape, state.batch_sizes, together, self.seed)
         batches_per_step = self.ranks.size * stage.optim.accumulate
+        state.progress.batches_per_epoch = state.progress.batches_per_epoch or batch_plan.batches_per_epoch
         index = self.plan.stages.index(stage)
         return RunningStage(
             stage,
@@ -117,7 +116,7 @@ class StageSetup:
             stepper,
             reader,
             batch_plan,
-            Budget(self.config.part(Limits), batch_plan.batches_per_epoch, batches_per_step),
+            Budget(self.config.part(Limits), state.progress.batches_per_epoch, batches_per_step),
             self._validator(stage, earlier),
             {key: x for key, x in flatten(self.config.model_dump()).items() if has_fact(key, Fact.INHERITED)},
         )

@@ -97,7 +97,7 @@ class FinetuneSettings(Settings):
     """what to predict; spaces separate tokens; None is characters for transcripts, otherwise classes"""
     frozen: bool = False
     """train only the head, which is the layers that fine-tuning adds"""
-    model_rate: float = Field(0.5, gt=0, le=1)
+    model_rate: float = Field(0.15, gt=0, le=1)
     """the pretrained network's learning rate, as a share of the head's"""
     layers: int = Field(6, ge=0, le=64)
     """residual convolution blocks in the head; 0 leaves a linear head"""

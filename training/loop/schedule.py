@@ -24,7 +24,7 @@ class Progress(Mark):
     streak: int = 0  # skipped steps in a row
     stage: str = ""
     began: Mark = field(default_factory=Mark)  # when that stage did
-    epoch_offset: float = 0.0  # makes up for earlier stages whose epochs had another number of batches
+    batches_per_epoch: int = 0  # as the first stage had them; later stages count epochs in the same steps
     go_back_to: str = ""  # an earlier stage, which a raised limit pays for again
 
     @property
@@ -34,8 +34,6 @@ class Progress(Mark):
 
 @dataclass(frozen=True)
 class Budget:
-    """The limits, counted in the present stage's batches."""
-
     limits: Limits
     batches_per_epoch: int
     batches_per_step: int
@@ -58,7 +56,7 @@ class Budget:
         return " or ".join(f"{name}={value}" for name, value in self.limits if value)
 
     def epochs(self, progress: Progress) -> float:
-        return round(progress.epoch_offset + progress.batches / self.batches_per_epoch, 9)
+        return progress.batches / self.batches_per_epoch
 
     def share_spent(self, progress: Progress) -> float:
         """Of the limit that is nearest."""
@@ -78,7 +76,7 @@ class Budget:
         if self.limits.max_steps:
             left = round(portion * (self.limits.max_steps - began.step)) - progress.steps_in_stage
         if self.epoch_limit:
-            last_batch = round((self.epoch_limit - progress.epoch_offset) * self.batches_per_epoch)
+            last_batch = self.epoch_limit * self.batches_per_epoch
             batches = round(portion * (last_batch - began.batches)) - (progress.batches - began.batches)
             left = min(left, math.ceil(batches / self.batches_per_step))
         elapsed = progress.seconds - began.seconds

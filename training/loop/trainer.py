@@ -70,8 +70,7 @@ class Trainer:
         """It builds on the best model of the stage before."""
         assert self.state.best
         self.state.model = self.state.best.model
-        epochs = self.running.budget.epochs(self.state.progress)
-        self.running = self.setup.begin(stage, self.state, epochs)
+        self.running = self.setup.begin(stage, self.state)
         if monitor:
             monitor.begin_stage(self.running)
 
