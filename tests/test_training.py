@@ -123,7 +123,7 @@ def test_collapse_and_chance_are_reported(train):
         def summarise(self, codes, state=None):
             return [0 * context for context in super().summarise(codes, state)[0]], None
 
-    with mock.patch("cpc_speech.model.bundle.CPC", Deaf):
+    with mock.patch("cpc_speech.model.bundle.OUR_CLASSES", (Deaf,)):
         assert "has collapsed" in train("max_steps=2").err
     assert "no better than chance" in train("max_steps=200", "learning_rate=1e-12").err
 
