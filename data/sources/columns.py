@@ -36,7 +36,8 @@ TRAITS = re.compile("gender|sex|age|accent|dialect|lang|count|num|emb|role|nativ
 
 
 def _named(role: str, header: Iterable[str]) -> list[str]:
-    return [name for alias in COLUMNS[role].split() for name in header if plain_name(name) == alias]
+    plain = {name: plain_name(name) for name in header}
+    return [name for alias in COLUMNS[role].split() for name in plain if plain[name] == alias]
 
 
 def find_columns(header: Iterable[str]) -> dict[str, str]:
