@@ -21,6 +21,7 @@ from cpc_speech.model.layers.blocks import layer_norm
 from cpc_speech.model.settings import SAMPLE_RATE
 from cpc_speech.model.storage import weights_digest
 from cpc_speech.validation.sources.base import FeatureSource
+from cpc_speech.validation.sources.channels_last import keep_channels_last
 from cpc_speech.validation.sources.hf_encoders import WaveformEncoder, WhisperEncoder
 
 Encoder = WaveformEncoder | WhisperEncoder
@@ -61,8 +62,12 @@ class HuggingFaceSource(FeatureSource):
         if not find_spec("transformers"):
             raise InputError("checkpoint=hf:... needs the transformers package: pip install transformers")
         wanted = [layers] if isinstance(layers, int) else sorted(set(layers or ()))
+        on_cpu = torch.device(device).type == "cpu"
+        attention = (
+            "eager" if on_cpu and dtype == torch.bfloat16 else None
+        )  # the fused kernel is slower there
         with _quietly():
-            self.encoder, self.layer = _load(name, wanted[-1] if wanted else None)
+            self.encoder, self.layer = _load(name, wanted[-1] if wanted else None, attention)
         self.earlier_outputs = threading.local()
         self._listen_to(wanted[:-1], name)
         model = self.encoder.model
@@ -76,6 +81,8 @@ class HuggingFaceSource(FeatureSource):
             if parametrize.is_parametrized(module, "weight"):  # weight norm: apply it once, in float32
                 parametrize.remove_parametrizations(module, "weight")
         model.to(device, dtype)
+        if on_cpu:
+            keep_channels_last(model)
 
         # A conformer caches its positions in the model, and on a GPU `evaluating` sets global flags.
         shares_state = model.config.model_type == "wav2vec2-conformer" or model.device.type == "cuda"
@@ -117,7 +124,7 @@ class HuggingFaceSource(FeatureSource):
         return frames[:count].float().cpu().numpy()
 
 
-def _load(name: str, layer: int | None) -> tuple[Encoder, int]:
+def _load(name: str, layer: int | None, attention: str | None) -> tuple[Encoder, int]:
     import transformers
 
     with _refusing_failures(name):
@@ -140,7 +147,12 @@ def _load(name: str, layer: int | None) -> tuple[Encoder, int]:
 
     with _refusing_failures(name):
         model, report = kind.model_class().from_pretrained(
-            name, config=config, dtype=torch.float32, output_loading_info=True, ignore_mismatched_sizes=True
+            name,
+            config=config,
+            dtype=torch.float32,
+            attn_implementation=attention,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
         encoder = kind(model.eval(), preprocessor, layer)
         with evaluating(model):  # a preprocessor that does not fit the model shows only in use
