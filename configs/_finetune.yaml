@@ -1,5 +1,5 @@
 # What `finetune` changes in the default recipe
-batch_size: 3
+batch_size: auto
 learning_rate: 1.5e-3
 augment:
   speed: 0.1

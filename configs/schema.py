@@ -140,8 +140,8 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
             raise ValueError("stages names a stage twice")
         if "voice" in self.stages_in_use and not self.voice.embedding_dim:
             raise ValueError("the stage voice trains the speaker encoder, so voice.embedding_dim cannot be 0")
-        if self.label and (self.optim.cuda_graphs or self.batch_size == "auto"):
-            raise ValueError("fine-tuning takes neither optim.cuda_graphs nor batch_size=auto")
+        if self.label and self.optim.cuda_graphs:
+            raise ValueError("fine-tuning does not take optim.cuda_graphs")
         if self.start_epoch and not self.resume:
             raise ValueError("start_epoch needs resume=<run id or folder>")
         if self.probe.train_split and not self.probe.test_split:

@@ -142,7 +142,7 @@ class TrainingSettings(Limits, Intervals):
     valid_corpus: Annotated[Sources, FOR_TRAINING, TASK] = None
     """the held-out set; None holds out a twentieth of corpus"""
     batch_size: Annotated[PositiveInt | Literal["auto"], FOR_TRAINING, FIXED] = 8
-    """windows per batch and process; auto is the most that fit on the GPU in each stage"""
+    """windows per batch and process; auto is the most that fit on the GPU, or in finetune about 30 s of audio"""
     learning_rate: Annotated[PositiveFloat, FOR_TRAINING] = 2e-4
     """AdamW's peak learning rate"""
     num_workers: Annotated[int | None, FOR_TRAINING] = Field(None, ge=0, le=256)

@@ -21,13 +21,15 @@ from cpc_speech.model.networks.frozen import FrozenSource
 from cpc_speech.model.networks.settings import FrozenSourceSettings
 from cpc_speech.model.objectives.base import Objective
 from cpc_speech.model.objectives.supervised import Supervised
-from cpc_speech.model.settings import round_up
+from cpc_speech.model.settings import SAMPLE_RATE, round_up
 from cpc_speech.model.storage import ModelFile
 from cpc_speech.model.vocabulary import Vocabulary
 from cpc_speech.training.stages import Stage, calibrate
 from cpc_speech.training.teacher_cache import TeacherCache
 
 log = logging.getLogger("cpc")
+
+AUTO_BATCH_SAMPLES = 30 * SAMPLE_RATE
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class FinetuneStage(Stage):
     @property
     def shape(self) -> WindowShape:
         return self.utterance_shape
+
+    def batch_size_for(self, samples: int) -> int:
+        pairs = max(1, round(AUTO_BATCH_SAMPLES / samples / 2))  # even, so that two cores get equal parts
+        return super().batch_size_for(samples) or 2 * pairs
 
     def objective(self, model: Model) -> Objective:
         network = self.network(model)

@@ -28,6 +28,7 @@ from cpc_speech.training.process.launch import own_place
 from cpc_speech.training.process.ranks import Ranks
 from cpc_speech.training.stages import Stage
 from cpc_speech.training.step.memory import find_batch_sizes
+from cpc_speech.training.step.replicas import replica_count
 from cpc_speech.training.step.stepper import Stepper
 from cpc_speech.validation.held_out import Validator
 from cpc_speech.validation.speakers import SpeakerTest, speaker_pairs
@@ -45,6 +46,7 @@ class RunningStage:
     budget: Budget
     validator: Validator
     recipe: dict[str, Any]
+    replicas: int  # that share each batch, on a CPU
 
     def model_file(self, state: TrainingState) -> bytes:
         """The model as it stands."""
@@ -119,6 +121,9 @@ class StageSetup:
             Budget(self.config.part(Limits), state.progress.batches_per_epoch, batches_per_step),
             self._validator(stage, earlier),
             {key: x for key, x in flatten(self.config.model_dump()).items() if has_fact(key, Fact.INHERITED)},
+            replica_count(objective, max(state.batch_sizes.values()), hardware)
+            if stage.splits_batches
+            else 1,
         )
 
     def _validator(self, stage: Stage, earlier: Model) -> Validator:

@@ -45,6 +45,7 @@ class Stage:
     part: str  # of the model, which it trains
     gives_main_scores = True  # false if its loss says nothing about the default layer
     tests_speakers = True
+    splits_batches = True  # its loss is the same if a batch is computed in parts
 
     def __init__(self, kind: str, config: Config, classes: dict[str, type[Network]]) -> None:
         self.kind = kind
@@ -76,6 +77,10 @@ class Stage:
     def fingerprints(self, table: Table) -> dict[str, str]:
         """Of what it trains on besides the audio, which a resumed run must find unchanged."""
         return {}
+
+    def batch_size_for(self, samples: int) -> int | None:
+        """Of windows that long. None asks for the most that fit on the GPU."""
+        return None if self.batch_size == "auto" else self.batch_size
 
     def windows_together(self, batch_size: int) -> int:
         """How many windows in a row share a speaker."""
@@ -122,6 +127,10 @@ def calibrate(network: Network, start: ModelFile | None, reader: WindowReader, s
 class ContrastiveStage(Stage):
     part = "cpc"
 
+    def __init__(self, kind: str, config: Config, classes: dict[str, type[Network]]) -> None:
+        super().__init__(kind, config, classes)
+        self.splits_batches = config.loss.negatives_from == "window" and not config.model.slow_dim
+
     @property
     def shape(self) -> WindowShape:
         model, loss = self.config.model, self.config.loss
@@ -162,6 +171,7 @@ class OwnStage(ContrastiveStage):
     def __init__(self, config: Config, classes: dict[str, type[Network]], make: type[Objective]) -> None:
         super().__init__(config.stage_of_own_objective, config, classes)
         self.part = PART_OF_STAGE[self.kind]
+        self.splits_batches = False
         self.make = make
 
     def objective(self, model: Model) -> Objective:

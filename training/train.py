@@ -66,7 +66,7 @@ class Training:
         hardware = choose_hardware(
             config.device, config.precision, ranks.local_rank, config.optim.cuda_graphs
         )
-        if config.batch_size == "auto" and not state:
+        if config.batch_size == "auto" and not config.label and not state:
             check_measurable(hardware)
 
         classes = classes_by_part(network or import_classes(config.network, Network))

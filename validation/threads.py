@@ -15,8 +15,9 @@ GPU_THREADS = 4  # each holds an input on the device
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     with ExitStack() as restore:
-        restore.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(count)
+        if count != torch.get_num_threads():  # setting it also drops oneDNN's plans
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
         yield
 
 

@@ -16,6 +16,7 @@ from cpc_speech.model.networks.student import Student
 from cpc_speech.model.objectives.base import Inputs, Objective, Totals, total
 from cpc_speech.model.objectives.settings import ClusterSettings
 from cpc_speech.model.objectives.teacher import Teacher
+from cpc_speech.model.objectives.whole_batch import gather
 
 KMEANS_ROUNDS = 12
 SINKHORN_ROUNDS = 2
@@ -89,6 +90,7 @@ def sinkhorn_knopp(scores: Tensor, padding_mask: Tensor, weights: Tensor) -> Ten
         assignments = scores.softmax(1)
         row_scales = padding_mask
         for _ in range(SINKHORN_ROUNDS):
-            column_scales = 1 / (row_scales @ assignments + 1e-12)
+            usage = gather((row_scales @ assignments)[None]).sum(0)
+            column_scales = 1 / (usage + 1e-12)
             row_scales = padding_mask / (assignments @ column_scales)
         return assignments.mul_(column_scales).mul_((row_scales * weights)[:, None])

@@ -10,6 +10,7 @@ from cpc_speech.model.layers.masks import masked_mean, speech_weights
 from cpc_speech.model.networks.voice import SpeakerEncoder, Voice
 from cpc_speech.model.objectives.base import Inputs, Objective, Totals, total
 from cpc_speech.model.objectives.settings import SpeakerSettings
+from cpc_speech.model.objectives.whole_batch import gather
 from cpc_speech.model.settings import SAMPLE_RATE, round_up
 
 EXCLUDED = -1e4  # the score of a crop that is no candidate
@@ -46,7 +47,8 @@ class SpeakerContrast(Objective):
         activations = self.encoder.activations(mels, masks)
         embeddings = self.encoder(self.encoder.statistics(activations, masks.counted))
         with torch.autocast(crops.device.type, enabled=False):
-            return self._infonce(embeddings, is_usable=(batch.lengths > 0).repeat(2))
+            early, late = map(gather, embeddings.chunk(2))
+            return self._infonce(torch.cat([early, late]), is_usable=gather(batch.lengths > 0).repeat(2))
 
     def _two_crops(self, audio: Tensor, lengths: Tensor) -> Tensor:
         """Every window's early crop, then every window's late one. They are placed by where speech is."""

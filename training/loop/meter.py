@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cpc_speech.data.batches.loader import Loaded
 from cpc_speech.data.corpus import BadFiles
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.objectives.base import Totals, add_up, as_metrics, mean
@@ -32,11 +31,10 @@ class Meter:
     local_windows: int = 0
     windows: int = 0
 
-    def add(self, outcome: Outcome, loaded: list[Loaded]) -> None:
+    def add(self, outcome: Outcome, windows: int, problems: dict[str, str]) -> None:
         self.pending.append(outcome)
-        for batch, problems in loaded:
-            self.problems |= problems
-            self.local_windows += len(batch.audio)
+        self.local_windows += windows
+        self.problems |= problems
 
     def settle(self) -> None:
         """Wait for the device, add up over the ranks, and count the steps that were skipped."""

@@ -54,7 +54,7 @@ class Monitor:
         progress = self.state.progress
         groups = running.stepper.optimiser.groups
         counts = {name: sum(weight.numel() for weight in weights) for name, weights in groups.items()}
-        device = running.stepper.hardware.describe()
+        device = running.stepper.hardware.describe(running.replicas)
         sizes = {str(samples): size for samples, size in self.state.batch_sizes.items()}
         self.tracker.info(
             {"device": device, "processes": self.processes, "parameters": counts, "batch_sizes": sizes}

@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from cpc_speech.configs.training import Intervals
-from cpc_speech.data.batches.loader import Loaded, load_batches
+from cpc_speech.data.batches.loader import load_batches
 from cpc_speech.training.loop.meter import Meter
 from cpc_speech.training.loop.monitor import Monitor
 from cpc_speech.training.loop.schedule import learning_rate
@@ -19,6 +19,8 @@ from cpc_speech.training.loop.state import TrainingState
 from cpc_speech.training.process.signals import Stopped, StopRequest
 from cpc_speech.training.setup import RunningStage, StageSetup
 from cpc_speech.training.stages import Stage
+from cpc_speech.training.step.replicas import Batch, Replicas
+from cpc_speech.validation.threads import torch_threads
 
 LOG_EVERY_ON_CPU = 20
 LOG_EVERY_ON_GPU = 200
@@ -37,6 +39,7 @@ class Trainer:
     meter: Meter
     intervals: Intervals
     workers: int
+    threads: int = field(default_factory=torch.get_num_threads)  # replicas take them while they run
     rate: float = 0.0  # of the latest step
     clock_origin: float = 0.0  # when the run would have begun, had it never stopped
     saved_at: float = 0.0
@@ -93,12 +96,16 @@ class Trainer:
         """Until the stage is over or a signal comes. Returns the signal's number, or 0."""
         state = self.state
         ranks = self.setup.ranks
-        budget = self.running.budget
+        running = self.running
+        budget = running.budget
         signal = 0.0
-        with closing(self._batches()) as batches:
+        with (
+            Replicas(running.stepper, running.reader, running.replicas) as replicas,
+            closing(self._batches()) as batches,
+        ):
             while not signal and not self._stage_is_over():
                 epochs_before = int(budget.epochs(state.progress))
-                self._step(batches)
+                self._step(replicas, batches)
                 clock = time.monotonic() - self.clock_origin if ranks.rank == 0 else 0
                 signal, state.progress.seconds = ranks.agree(stop.number, clock)
                 epochs = int(budget.epochs(state.progress))
@@ -111,21 +118,25 @@ class Trainer:
         ranks = self.setup.ranks
         return itertools.count(self.state.progress.batches + ranks.rank, ranks.size)
 
-    def _batches(self) -> Generator[Loaded, None, None]:
+    def _batches(self) -> Generator[Batch, None, None]:
         running = self.running
         planned = (running.batch_plan[number] for number in self._batch_numbers())
+        if not self.workers and not self._is_on_cuda:
+            return planned
         return load_batches(running.reader, planned, self.workers, pin=self._is_on_cuda)
 
     @property
     def _is_on_cuda(self) -> bool:
         return self.setup.hardware.device.type == "cuda"
 
-    def _step(self, batches: Iterator[Loaded]) -> None:
+    def _step(self, replicas: Replicas, batches: Iterator[Batch]) -> None:
         progress = self.state.progress
         running = self.running
         stage = running.stage
         began = time.monotonic()
-        loaded = list(itertools.islice(batches, stage.optim.accumulate))
+        numbered = dict(
+            zip(self._batch_numbers(), itertools.islice(batches, stage.optim.accumulate), strict=False)
+        )
         self.waiting += time.monotonic() - began
 
         done = progress.steps_in_stage
@@ -133,8 +144,9 @@ class Trainer:
         self.rate = learning_rate(
             done, total, running.budget.steps_per_epoch, stage.learning_rate, stage.optim
         )
-        numbered = {number: each.batch for number, each in zip(self._batch_numbers(), loaded, strict=False)}
-        self.meter.add(running.stepper.step(progress.step, numbered, self.rate), loaded)
+        stepped = replicas.step(progress.step, numbered, self.rate)
+        self.meter.add(stepped.outcome, stepped.windows, stepped.problems)
+        self.waiting += stepped.waited
         progress.step += 1
         progress.batches += running.budget.batches_per_step
         self.busy += time.monotonic() - began
@@ -152,7 +164,8 @@ class Trainer:
         # Accumulated batches are left out, so that a process with two validates when two ranks with one do.
         batch_samples = max(size * samples for samples, size in self.state.batch_sizes.items())
         steps_of_audio = self.running.validator.samples(self.running.stepper.objective) / batch_samples
-        shortest_gap = FORWARD_SHARE * steps_of_audio / VALIDATION_SHARE
+        # Replicas shorten a step, but not a validation.
+        shortest_gap = FORWARD_SHARE * steps_of_audio * self.running.replicas / VALIDATION_SHARE
         left = self._steps_left_in_stage()
         tenth = min((progress.steps_in_stage + left) / VALIDATIONS_PER_STAGE, LONGEST_VALIDATION_GAP)
         gap = max(shortest_gap, tenth)
@@ -187,7 +200,8 @@ class Trainer:
         if ends_epoch and not is_over:
             monitor.histograms()
         if validate:
-            monitor.validate(draw=bool(intervals.validate_every))
+            with torch_threads(self.threads):
+                monitor.validate(draw=bool(intervals.validate_every))
         # In a streak of skipped steps, keep-N would push the good checkpoints out.
         if stopping or (save and not progress.streak and not is_over):
             monitor.save()

@@ -33,9 +33,11 @@ class Hardware:
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
 
-    def describe(self) -> str:
+    def describe(self, replicas: int = 1) -> str:
         if self.device.type == "cuda":
             return f"{self.device} ({torch.cuda.get_device_name(self.device)}), {self.precision}"
+        if replicas > 1:
+            return f"{self.device} ({replicas} replicas), {self.precision}"
         threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
         return f"{self.device}{threads}, {self.precision}"
 

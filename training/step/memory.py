@@ -60,8 +60,8 @@ def find_batch_sizes(
 ) -> dict[int, int]:
     """For each length bucket, the stage's batch size, or with `auto` what fits on every rank."""
     windows = stage.shape.windows_per_bucket(reader.length)
-    if isinstance(stage.batch_size, int):
-        return dict.fromkeys(windows, stage.batch_size)
+    if given := {samples: size for samples in windows if (size := stage.batch_size_for(samples))}:
+        return given
     check_measurable(hardware)
     optim = stage.optim.model_copy(update={"cuda_graphs": False})
     stepper = Stepper(copy.deepcopy(objective), augment, optim, hardware, seed=0)

@@ -3,6 +3,8 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,13 @@ def orthogonalise(matrices: Tensor) -> Tensor:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+class Threads(NamedTuple):
+    """On a CPU, these share the matrices among them."""
+
+    pool: Executor
+    size: int
 
 
 class Trainable(NamedTuple):
@@ -108,7 +117,7 @@ class Optimiser:
             group["lr"] = group["lr"].fill_(own) if torch.is_tensor(group["lr"]) else own
 
     @torch.no_grad()
-    def step(self, scaler: torch.amp.GradScaler) -> Tensor:
+    def step(self, scaler: torch.amp.GradScaler, threads: Threads | None = None) -> Tensor:
         """Returns the norm of each group's gradient, before clipping."""
         scaler.unscale_(self.all_weights)
         norms = torch.stack([self._gradient_norm(weights) for weights in self.groups.values()])
@@ -119,7 +128,7 @@ class Optimiser:
         # As under GradScaler, the fused kernel reads this flag and leaves everything untouched.
         self.adam.found_inf = (~is_finite).float()  # type: ignore[attr-defined]
         self.adam.step()
-        self._muon_step(taken=is_finite.float())
+        self._muon_step(is_finite.float(), threads)
         scaler.update()
         return norms
 
@@ -127,24 +136,36 @@ class Optimiser:
         gradients = [weight.grad for weight in weights if weight.grad is not None]
         return nn.utils.get_total_norm(gradients) if gradients else torch.zeros_like(self.muon_rate)
 
-    def _muon_step(self, taken: Tensor) -> None:
+    def _muon_step(self, taken: Tensor, threads: Threads | None) -> None:
         """Jordan et al. 2024, on all matrices of one shape at once. `taken` is 0 for a step to be skipped."""
         alike = defaultdict(list)
         for each in self.by_muon:
             if each.weight.grad is not None:
-                momentum = self.momenta[each.name]
-                gradient = each.weight.grad.flatten(1).nan_to_num(0, 0, 0).mul_(taken)
-                momentum.lerp_(gradient, taken * (1 - MOMENTUM))
-                nesterov = gradient.lerp_(momentum, MOMENTUM).to(self.muon_dtype)
-                alike[momentum.shape, each.rate].append((each.weight, nesterov))
+                alike[self.momenta[each.name].shape, each.rate].append(each)
+        if not threads:
+            for matrices in alike.values():
+                self._update_alike(taken, matrices)
+            return
+        tasks = [each[first :: threads.size] for each in alike.values() for first in range(threads.size)]
+        largest_first = sorted(filter(None, tasks), key=lambda task: -len(task) * task[0].weight.numel())
+        list(threads.pool.map(partial(self._update_alike, taken), largest_first))
 
-        for ((rows, columns), share), pairs in alike.items():
-            rate = self.muon_rate * taken * share
-            updates = orthogonalise(torch.stack([nesterov for _, nesterov in pairs]))
-            changes = updates.float() * (-rate * max(1, rows / columns) ** 0.5)
-            decay = 1 - rate * self.settings.weight_decay
-            for (weight, _), change in zip(pairs, changes, strict=True):
-                torch.addcmul(change.reshape(weight.shape), weight, decay, out=weight)
+    @torch.no_grad()
+    def _update_alike(self, taken: Tensor, matrices: list[Trainable]) -> None:
+        directions = []
+        for each in matrices:
+            assert each.weight.grad is not None
+            momentum = self.momenta[each.name]
+            gradient = each.weight.grad.flatten(1).nan_to_num(0, 0, 0).mul_(taken)
+            momentum.lerp_(gradient, taken * (1 - MOMENTUM))
+            directions.append(gradient.lerp_(momentum, MOMENTUM).to(self.muon_dtype))  # Nesterov's
+
+        rows, columns = directions[0].shape
+        rate = self.muon_rate * taken * matrices[0].rate
+        changes = orthogonalise(torch.stack(directions)).float() * (-rate * max(1, rows / columns) ** 0.5)
+        decay = 1 - rate * self.settings.weight_decay
+        for each, change in zip(matrices, changes, strict=True):
+            torch.addcmul(change.reshape(each.weight.shape), each.weight, decay, out=each.weight)
 
     def state_dict(self) -> dict[str, Any]:
         """By the parameters' names."""

@@ -16,7 +16,7 @@ from cpc_speech.model.objectives.base import Inputs, Objective, Totals, add_up, 
 from cpc_speech.training.process.hardware import Hardware
 from cpc_speech.training.process.ranks import Ranks
 from cpc_speech.training.step.graphs import Graphs
-from cpc_speech.training.step.optimiser import Optimiser
+from cpc_speech.training.step.optimiser import Optimiser, Threads
 
 log = logging.getLogger("cpc")
 
@@ -80,12 +80,16 @@ class Stepper:
     def step(self, step: int, batches: dict[int, Inputs], learning_rate: float) -> Outcome:
         """Take one step on the mean gradient of the batches, which are keyed by their numbers."""
         totals = self._accumulate_within_memory(batches)
+        return Outcome(totals, self.update(step, learning_rate))
+
+    def update(self, step: int, learning_rate: float, threads: Threads | None = None) -> Tensor:
+        """From the gradients as they stand, whose norms it returns."""
         if self.ranks:
             self.ranks.average_gradients(self.weights)
         self.optimiser.set_rate(learning_rate)
-        norms = self.graphs(self._update)["norms"]
+        norms = self.optimiser.step(self.scaler, threads) if threads else self.graphs(self._update)["norms"]
         self._average(step)
-        return Outcome(totals, norms)
+        return norms
 
     def _average(self, step: int) -> None:
         if not (self.averaged and self.settings.ema):
