@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from cpc_speech.commands import COMMANDS, SACRED_COMMANDS, Command, Job
-from cpc_speech.configs.keys import Flat, fields, flatten, nest, neutral, sections_of
+from cpc_speech.configs.keys import Flat, fields, flatten, is_setting, nest, neutral, sections_of
 from cpc_speech.configs.parsing import read_assignment
 from cpc_speech.configs.resolve import check, merge
 from cpc_speech.configs.schema import Config
@@ -20,6 +20,7 @@ from cpc_speech.data.system.locks import check_writable, exclusive
 from cpc_speech.model.migrations import rename_settings
 from cpc_speech.tracking.console import colours_only_on_a_terminal, errors_as_one_line, open_console
 from cpc_speech.tracking.flags import check_flags, check_run_id
+from cpc_speech.tracking.records import EXPERIMENT
 from cpc_speech.tracking.sacred_compat import SETTINGS, Experiment, Run, chain_evaluate_config_scopes
 from cpc_speech.tracking.session import record
 from cpc_speech.training.configuration import Resolved, resolve
@@ -152,7 +153,9 @@ class CheckedExperiment(Experiment):
         given = _all_given(sources)
         base = self._base(given)
         typed = flatten(config.model_dump())
-        updates = given | {key: x for key, x in typed.items() if key in given or x != base[key]}
+        updates = given | {
+            key: x for key, x in typed.items() if key in given or key not in base or x != base[key]
+        }
         named = [source.name for source in sources if source.name in self.named_configs]
         # The schema has checked the updates, so Sacred's looser check is not needed.
         run = self._create_run(name, nest(updates), named, info, meta_info, options | {"--force": True})
@@ -169,7 +172,7 @@ def _all_given(sources: list[Source]) -> Flat:
 
 def _after_hooks(name: str, run: Run, config: Config) -> Config:
     """Sacred's config hooks may have changed it. Sacred has also drawn a seed, which only training needs."""
-    hooked = {key: value for key, value in flatten(run.config).items() if key in neutral()}
+    hooked = {key: value for key, value in flatten(run.config).items() if is_setting(key)}
     seed = run.config["seed"] if name in TRAINING_COMMANDS else config.seed or 0
     return check({"seed": seed}, hooked).model_copy(update={"fp16": config.fp16})
 
@@ -204,7 +207,7 @@ _only_warnings.setLevel(logging.WARNING)
 _only_warnings.addFilter(lambda line: not line.getMessage().startswith(("Aborted after", "Failed after")))
 
 _functions: dict[str, Any] = {}  # what Sacred calls for each of COMMANDS
-ex = CheckedExperiment("cpc-speech", save_git_info=False)
+ex = CheckedExperiment(EXPERIMENT, save_git_info=False)
 ex.logger = logging.getLogger("cpc")  # type: ignore[assignment]
 ex.default_command = "train"
 ex.add_config(nest(flatten(Config().model_dump()) | recipe("default") | {"log_dir": "logs"}))

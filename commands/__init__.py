@@ -44,7 +44,10 @@ COMMANDS = {
         tracked=True,
         on_every_rank=True,
     ),
-    "predict": Command("apply:predict", "write a fine-tuned model's out/predictions.tsv"),
+    "predict": Command(
+        "apply:predict", "write a fine-tuned model's out/predictions.tsv, and words.ctm with times"
+    ),
+    "align": Command("apply:align", "time the corpus's transcripts: out/words.ctm and out/symbols.ctm"),
     "probe": Command(
         "evaluate:probe", "speaker, phone and verification scores, beside baselines", tracked=True
     ),

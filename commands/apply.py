@@ -1,4 +1,4 @@
-"""`extract`, `embed`, `units`, `predict` and `export`: a model's output, written to files."""
+"""`extract`, `embed`, `units`, `predict`, `align` and `export`: a model's output, written to files."""
 
 import logging
 from importlib.util import find_spec
@@ -8,16 +8,20 @@ from cpc_speech.configs.classes import import_classes
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.values import as_list
 from cpc_speech.data.system.files import write_atomically
+from cpc_speech.data.wording import counted
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.export import to_onnx
 from cpc_speech.model.networks.base import Network
+from cpc_speech.model.recogniser import Recogniser
 from cpc_speech.tracking.records import locate
 from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
-from cpc_speech.validation.predictions import write_predictions
 from cpc_speech.validation.sources.network import NetworkSource
 from cpc_speech.validation.sources.opening import load_finetuned
+from cpc_speech.validation.transcription.alignments import write_alignments
+from cpc_speech.validation.transcription.predictions import write_predictions
+from cpc_speech.validation.transcription.times import Timed
 from cpc_speech.validation.units import write_units
 
 log = logging.getLogger("cpc")
@@ -25,7 +29,7 @@ log = logging.getLogger("cpc")
 
 def extract(config: Config, pooled: bool = False) -> Extracted:
     out = output_path(config)
-    sources, corpus = open_inputs(config)
+    sources, corpus = open_inputs(config, "fp32" if config.precision == "auto" else config.precision)
     place = own_place()
     source = only(sources)
     if pooled and not config.layer and isinstance(source, NetworkSource):
@@ -42,7 +46,7 @@ def embed(config: Config) -> Extracted:
 
 def units(config: Config) -> dict[str, float]:
     out = output_path(config)
-    sources, corpus = open_inputs(config)
+    sources, corpus = open_inputs(config, config.precision)
     source = only(sources)
     scores = write_units(source, corpus, out, open_phones(config, corpus), config.units, config.seed or 0)
     for name, score in scores.items():
@@ -51,15 +55,25 @@ def units(config: Config) -> dict[str, float]:
     return scores
 
 
-def predict(config: Config) -> dict[str, float]:
+def _open_recogniser(config: Config) -> Recogniser:
     if not isinstance(config.checkpoint, str):
         raise InputError("set checkpoint to one finetune run")
-    out = output_path(config)
+    hardware = choose_hardware(config.device, config.precision)
     run = locate(config.checkpoint, config.log_dir)
-    model = load_finetuned(
-        run, choose_hardware(config.device).device, import_classes(config.network, Network)
-    )
-    errors = write_predictions(model, open_corpus(config), out)
+    return load_finetuned(run, hardware.device, import_classes(config.network, Network), hardware.precision)
+
+
+def align(config: Config) -> dict[str, Timed]:
+    out = output_path(config)
+    timed = write_alignments(_open_recogniser(config), open_corpus(config), out, config.textgrids)
+    log.info("Aligned %s. The times in %s are model-labelled.", counted(len(timed), "utterance"), out)
+    return timed
+
+
+def predict(config: Config) -> dict[str, float]:
+    out = output_path(config)
+    model = _open_recogniser(config)
+    errors = write_predictions(model, open_corpus(config), out, config.textgrids)
     for name, (edits, count) in errors.items():
         unit = "words" if name.endswith("words") else model.vocabulary.kind
         log.info("Error in %s: %.1f%% (%s of %s)", unit, 100 * edits / count, f"{edits:,}", f"{count:,}")

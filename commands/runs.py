@@ -10,7 +10,9 @@ from pathlib import Path
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.values import as_list
 from cpc_speech.model.errors import InputError
-from cpc_speech.tracking.comparison import Row, compare_runs, render
+from cpc_speech.tracking.comparison.columns import Row
+from cpc_speech.tracking.comparison.rows import compare_runs
+from cpc_speech.tracking.comparison.tables import render
 
 log = logging.getLogger("cpc")
 
@@ -22,8 +24,16 @@ def _log_dir(config: Config) -> Path:
 
 
 def runs(config: Config) -> list[Row]:
-    rows = compare_runs(_log_dir(config), config.runs.sort, as_list(config.runs.filter))
-    print(render(rows, config.runs.format))
+    settings = config.runs
+    if bool(settings.plot) != bool(config.out):
+        raise InputError("runs.plot and out go together, as in: runs.plot=abx.across out=abx.png")
+    rows = compare_runs(_log_dir(config), settings.sort, as_list(settings.filter), settings.group)
+    text = render(rows, settings.format, as_list(settings.columns))
+    if settings.plot and config.out:
+        from cpc_speech.tracking.comparison.plot import plot_runs
+
+        plot_runs(rows, config.log_dir, settings.plot, config.out)
+    print(text)
     return rows
 
 

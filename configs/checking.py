@@ -18,11 +18,16 @@ def validate(settings: Flat) -> Config:
     except ValidationError as error:
         faults = [(_key_at(fault["loc"]), fault["msg"]) for fault in error.errors()]
     key = faults[0][0]
-    reasons = [PYDANTICS_PADDING.sub("", message) for place, message in faults if place == key]
+    reasons = [reason_of(message) for place, message in faults if place == key]
     reason = " or ".join(dict.fromkeys(reasons)).replace(" or should be", " or")
     if key in settings:
         raise InputError(f"{key}={reprlib.repr(settings[key])} {reason}")
     raise InputError(f"{key}.{reason}" if key else reason)  # a section's message begins with its key
+
+
+def reason_of(message: str) -> str:
+    """Pydantic's message, as it reads after a key and its value."""
+    return PYDANTICS_PADDING.sub("", message)
 
 
 def _key_at(location: tuple[int | str, ...]) -> str:

@@ -64,5 +64,11 @@ class RunsSettings(Settings):
     """the column to sort by; a leading - reverses it"""
     filter: Texts = None
     """conditions that a run must meet, as in [status=COMPLETED, model.width=256]"""
-    format: Literal["table", "json", "csv"] = "table"
+    group: bool = False
+    """show training runs that differ only in their seed as one row, with n, mean and standard deviation"""
+    columns: Texts = None
+    """the columns to show, as in [name, n, abx.across]; None is all"""
+    format: Literal["table", "json", "csv", "markdown", "latex"] = "table"
     """how to print the runs"""
+    plot: Text | None = None
+    """a metric, such as abx.across, to draw against the steps in the file that out names"""

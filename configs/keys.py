@@ -32,10 +32,19 @@ def neutral() -> Flat:
     return {key: field.default for key, field in fields().items() if not field.default_factory}
 
 
+def is_custom(key: str) -> bool:
+    """A user's class declares it, and checks it when training begins."""
+    return key.startswith("custom.")
+
+
+def is_setting(key: str) -> bool:
+    return key in neutral() or is_custom(key)
+
+
 def _facts(key: str) -> list[Any]:
     """The key's own, then its section's."""
     section = key.partition(".")[0]
-    return [*fields()[key].metadata, *fields()[section].metadata]
+    return [*fields()[section if is_custom(key) else key].metadata, *fields()[section].metadata]
 
 
 def has_fact(key: str, fact: Fact) -> bool:
@@ -62,7 +71,7 @@ def is_used_in(key: str, stages: Iterable[str]) -> bool:
 
 def sections_of(command: str) -> set[str]:
     """The top-level names under which the command uses any key."""
-    return {key.partition(".")[0] for key in neutral() if is_used_by(key, command)}
+    return {key.partition(".")[0] for key in fields() if is_used_by(key, command)}
 
 
 def flatten(nested: Mapping[str, Any], prefix: str = "") -> Flat:

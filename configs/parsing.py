@@ -12,7 +12,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import yaml
 
-from cpc_speech.configs.keys import Flat, fields, flatten, nearest, neutral
+from cpc_speech.configs.keys import Flat, fields, flatten, is_custom, nearest, neutral
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.migrations import rename_settings
 
@@ -77,23 +77,25 @@ def _choices(annotation: Any) -> list[Any]:
 
 
 def _check_key(key: str) -> None:
-    if key in neutral():
+    if key in neutral() or (is_custom(key) and key.count(".") == 1):
         return
+    if key.partition(".")[0] == "custom":
+        raise InputError(f"{key} is not of the form custom.KEY")
     if inner := [name for name in neutral() if name.startswith(f"{key}.")]:
         raise InputError(f"{key} is a section: set its keys, such as {inner[0]}")
     raise InputError(f"there is no setting {key}. Did you mean {nearest(key, list(neutral()))}?")
 
 
 def _normalise_value(key: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not is_custom(key):
         return [str(each) if isinstance(each, PathLike | int) else each for each in value]
     if isinstance(value, PathLike) or (key in NAMES_THAT_MAY_BE_NUMBERS and type(value) is int):
         return str(value)
     if not isinstance(value, str):
         return value
-    annotation = fields()[key].annotation
     if value.lower() in ("none", "null", "~"):
         return None
+    annotation = None if is_custom(key) else fields()[key].annotation
     if value.lower() in _choices(annotation):
         return value.lower()
     if re.fullmatch(r"\d+(\.\d+)?[eE]\d\d?", value) and re.search(r"\bint\b", str(annotation)):

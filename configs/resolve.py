@@ -4,7 +4,16 @@ import logging
 from collections.abc import Callable
 
 from cpc_speech.configs.checking import validate
-from cpc_speech.configs.keys import Flat, commands_of, flatten, is_used_by, is_used_in, neutral, stages_of
+from cpc_speech.configs.keys import (
+    Flat,
+    commands_of,
+    flatten,
+    is_setting,
+    is_used_by,
+    is_used_in,
+    neutral,
+    stages_of,
+)
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.sources import RECIPES, Source, recipe
 from cpc_speech.configs.usage import TRAINING_COMMANDS
@@ -15,7 +24,7 @@ log = logging.getLogger("cpc")
 
 def merge(sources: list[Source]) -> Flat:
     """The settings that the user gave. Later sources win."""
-    return {key: value for source in sources for key, value in source.settings.items() if key in neutral()}
+    return {key: value for source in sources for key, value in source.settings.items() if is_setting(key)}
 
 
 def check(given: Flat, base: Flat | None = None) -> Config:
@@ -32,7 +41,7 @@ def check(given: Flat, base: Flat | None = None) -> Config:
 def check_used_by_command(command: str, sources: list[Source]) -> None:
     """Refuse settings that a command would ignore. A file may serve several commands, and gets a warning."""
     for source in sources:
-        foreign = [key for key in source.settings if key in neutral() and not is_used_by(key, command)]
+        foreign = [key for key in source.settings if is_setting(key) and not is_used_by(key, command)]
         if command == "train" and "checkpoint" in foreign and source.settings["checkpoint"]:
             raise InputError(
                 "train takes no checkpoint: resume= continues a run, and init_from= starts from its weights"
@@ -81,7 +90,8 @@ def _warn_of_unused(user: str, source: Source, keys: list[str]) -> None:
     changed = [
         key
         for key in keys
-        if as_text(source.settings[key]) not in map(as_text, (defaults[key], neutral()[key]))
+        if key not in neutral()
+        or as_text(source.settings[key]) not in map(as_text, (defaults[key], neutral()[key]))
     ]
     if changed and source.chosen:
         log.warning("%s does not use these settings of %s: %s", user, source.name, ", ".join(changed))

@@ -14,14 +14,14 @@ from cpc_speech.configs.commands import (
 )
 from cpc_speech.configs.data import DataSettings, Location, Sources, Text
 from cpc_speech.configs.training import TrainingSettings
-from cpc_speech.configs.usage import FEATURE_COMMANDS, FOR_CORPORA, TRAINING_COMMANDS
+from cpc_speech.configs.usage import FEATURE_COMMANDS, FOR_CORPORA, TRAINING_COMMANDS, TRANSCRIBING_COMMANDS
 from cpc_speech.configs.values import ClassNames, Texts
-from cpc_speech.model.settings import BASELINES, SAMPLE_RATE, Fact, InStages, Settings, UsedBy
+from cpc_speech.model.settings import BASELINES, SAMPLE_RATE, Fact, InStages, Settings, UsedBy, is_checkpoint
 
 MAX_STEP_HOURS = 4
 
 Part = TypeVar("Part", bound=Settings)
-MODEL_COMMANDS = (*FEATURE_COMMANDS, "predict", "export")
+MODEL_COMMANDS = (*FEATURE_COMMANDS, *TRANSCRIBING_COMMANDS, "export")
 IN_DISTIL = InStages(("distil",))
 
 
@@ -46,14 +46,14 @@ class CommonSettings(Settings):
 
 class UsageSettings(Settings):
     checkpoint: Annotated[Texts, UsedBy(("finetune", *MODEL_COMMANDS))] = None
-    """a model in the package, a run, a model file, CPC_audio's FILE.pt, hf:NAME, mfcc, logmel; or a list"""
+    """a model in the package, a run, a model file, a checkpoint, hf:NAME, mfcc, logmel; or a list"""
     layer: Annotated[
         Texts,
         UsedBy((*FEATURE_COMMANDS, *TRAINING_COMMANDS, "export")),
         InStages(("distil", "head")),
         Fact.TASK,
     ] = None
-    """a layer's name, a Hugging Face layer's number, or a list; None is a model's best for phones"""
+    """a layer's name, a Hugging Face layer's number, a list, or all; None is a model's best for phones"""
     features: Annotated[Sources, UsedBy(FEATURE_COMMANDS)] = None
     """in place of checkpoint, or beside it: a folder with one .npy or .pt per utterance id"""
     frame_rate: Annotated[float, UsedBy((*FEATURE_COMMANDS, "train")), IN_DISTIL] = Field(100, ge=1, le=1000)
@@ -62,10 +62,12 @@ class UsageSettings(Settings):
     """the number type of the files that extract and embed write"""
     label: Annotated[Text | None, UsedBy(("finetune", "probe")), Fact.FIXED, Fact.TASK] = None
     """a column of the corpus, to probe or to fine-tune on; text is the transcript"""
-    phones: Annotated[Location | None, UsedBy(("probe", "abx", "units"))] = None
-    """phone alignments: a CTM file, a folder of TextGrids, or one integer per 10 ms"""
-    out: Annotated[Location | None, UsedBy((*MODEL_COMMANDS, "download", "inspect"))] = None
-    """the folder for results; for export, the file"""
+    phones: Annotated[Location | None, UsedBy(("train", "probe", "abx", "units"))] = None
+    """phone alignments: a CTM file, TextGrids, or one integer per 10 ms; train logs ABX with them"""
+    out: Annotated[Location | None, UsedBy((*MODEL_COMMANDS, "download", "inspect", "runs"))] = None
+    """the folder for results; for export and runs.plot, the file"""
+    textgrids: Annotated[bool, UsedBy(TRANSCRIBING_COMMANDS)] = False
+    """make predict and align also write a Praat TextGrid for each recording"""
     port: Annotated[int, UsedBy(("dashboard",))] = Field(6006, ge=0, le=65535)
     """the dashboard's port on 127.0.0.1; 0 picks a free one"""
     probe: Annotated[ProbeSettings, UsedBy(("probe",))] = Field(default_factory=ProbeSettings)
@@ -91,7 +93,7 @@ class Config(UsageSettings, TrainingSettings, CommonSettings):
         name = self.checkpoint
         if not (self.label and isinstance(name, str)):
             return None
-        if name.lower().endswith(".pt"):
+        if name.lower().endswith(".pt") and not is_checkpoint(name):
             return os.path.abspath(os.path.expanduser(name))
         return name if name in BASELINES or name.startswith("hf:") else None
 

@@ -53,11 +53,23 @@ def read_source(word: str) -> Source:
 def _read_file(path: Path, extended_by: tuple[Path, ...]) -> Source:
     content = read_yaml(path)
     if content.keys() >= KEYS_OF_EVERY_RUN:
-        return Source(str(path), stored_settings(normalise(upgrade_config(content))), {})
+        stored = normalise(upgrade_config(content))
+        is_of_a_run = "port" not in stored  # save_config writes the settings of every command
+        return Source(str(path), stored_settings(_for_any_log_dir(stored) if is_of_a_run else stored), {})
     parent = content.pop("extends", None)
     own = normalise(content)
     inherited = {} if parent is None else _read_parent(parent, (*extended_by, path.resolve()))
     return Source(str(path), inherited | own, own)
+
+
+def _for_any_log_dir(stored: Flat) -> Flat:
+    """A rerun goes into its caller's `log_dir`, but the runs that it names by id are in its author's."""
+    settings = dict(stored)
+    log_dir = settings.pop("log_dir", "logs")
+    for key in ("init_from", "checkpoint", "teacher"):
+        if str(settings.get(key)).isdigit():
+            settings[key] = str(Path(log_dir, settings[key]))
+    return settings
 
 
 def _read_parent(name: object, children: tuple[Path, ...]) -> Flat:

@@ -1,7 +1,7 @@
 """The settings of `train` and `finetune`."""
 
 import math
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from cpc_speech.configs.data import Location, Sources, Text
-from cpc_speech.configs.usage import FOR_TRAINING
+from cpc_speech.configs.usage import FOR_NETWORKS, FOR_TRAINING
 from cpc_speech.configs.values import ClassName, as_list
 from cpc_speech.model.networks.settings import CPCSettings, StudentSettings, VoiceSettings
 from cpc_speech.model.objectives.settings import (
@@ -102,16 +102,33 @@ class ValidationSettings(Settings):
     """held-out windows that are scored; speakers are told apart on twice as many short crops"""
     speakers: int = Field(40, ge=2)
     """the most speakers that speaker.accuracy tells apart"""
+    phone_minutes: Annotated[float, FIXED, FOR_TRAIN] = Field(10, gt=0, le=600)
+    """with phones set, the minutes of held-out audio that ABX and the phone probe are run on"""
     figures: bool = True
     """draw t-SNE, the projector's embeddings and the held-out clips"""
     best: Annotated[Text, FIXED] = "loss.valid"
-    """the held-out metric that chooses best.safetensors, such as speaker.accuracy"""
+    """the held-out metric that chooses best.safetensors, such as speaker.accuracy or abx.across"""
     best_is: Literal["auto", "min", "max"] = "auto"
     """whether validation.best is better low or high; auto is max for an accuracy and otherwise min"""
 
     def prefers(self, value: float, best: float | None) -> bool:
         higher = "accuracy" in self.best if self.best_is == "auto" else self.best_is == "max"
         return math.isfinite(value) and (best is None or (value > best if higher else value < best))
+
+
+class Recorded(Settings):
+    corpus: Text | None = None
+    """a fingerprint of the audio, labels and teacher that the earlier run had"""
+    precision: Text | None = None
+    """the precision that it had"""
+    threads: PositiveInt | None = None
+    """the threads that it had"""
+    steps: Text | None = None
+    """the steps that each of its stages took"""
+    max_minutes: PositiveFloat | None = None
+    """the time limit that it had; under another, recorded.clock is not used"""
+    clock: Annotated[str, Field(pattern=r"^(\d{1,12}:\d{1,12}\.\d+ ?)+$")] | None = None
+    """its readings of the clock, by which a rerun takes the same steps; None goes by the real time"""
 
 
 class Limits(Settings):
@@ -142,13 +159,13 @@ class TrainingSettings(Limits, Intervals):
     valid_corpus: Annotated[Sources, FOR_TRAINING, TASK] = None
     """the held-out set; None holds out a twentieth of corpus"""
     batch_size: Annotated[PositiveInt | Literal["auto"], FOR_TRAINING, FIXED] = 8
-    """windows per batch and process; auto is the most that fit on the GPU, or in finetune about 30 s of audio"""
+    """windows per batch and process; auto is the most that fit on the GPU, or in finetune 30 s of audio"""
     learning_rate: Annotated[PositiveFloat, FOR_TRAINING] = 2e-4
     """AdamW's peak learning rate"""
     num_workers: Annotated[int | None, FOR_TRAINING] = Field(None, ge=0, le=256)
     """loader processes; None is 0 on a CPU and up to 8 on a GPU"""
-    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], FOR_TRAINING] = "auto"
-    """the precision of training; auto is the fastest that is safe on the device"""
+    precision: Annotated[Literal["auto", "bf16", "fp16", "fp32"], FOR_NETWORKS] = "auto"
+    """of the arithmetic; auto is the fastest that is safe on the device, but fp32 for extract and embed"""
     fp16: Annotated[bool | None, FOR_TRAINING] = None
     """True selects precision=fp16, and False precision=fp32"""
     resume: Annotated[Text | None, FOR_TRAINING] = None
@@ -204,3 +221,7 @@ class TrainingSettings(Limits, Intervals):
     """augmentation of the waveform; 0 or None turns an effect off"""
     validation: Annotated[ValidationSettings, FOR_TRAINING] = Field(default_factory=ValidationSettings)
     """validation during training"""
+    custom: Annotated[dict[str, Any], FOR_TRAINING] = Field(default_factory=dict)
+    """custom.KEY=VALUE sets what your own objective or network declares"""
+    recorded: Annotated[Recorded, FOR_TRAINING] = Field(default_factory=Recorded)
+    """what a run adds to its config.json, so that a rerun is exact"""

@@ -135,8 +135,12 @@ def _read_text(path: Path) -> Iterator[tuple[str, Interval]]:
             yield _by_header(header, fields, place)
         elif may_be_frames and len(fields) > 1 and all(map(str.isdigit, fields[1:])):
             yield from ((fields[0], interval) for interval in _runs(fields[1:]))
-        elif len(fields) in (5, 6):  # CTM, perhaps with a confidence
-            utterance, _, start, duration, phone = fields[:5]
+        elif len(fields) in (5, 6) or (
+            len(fields) > 6 and not may_be_frames
+        ):  # CTM, perhaps with a confidence
+            words = max(1, len(fields) - 5)  # of the id, which may have spaces if the confidence is there
+            utterance = " ".join(fields[:words])
+            start, duration, phone = fields[words + 1 : words + 4]
             begin = parse_time(start, place)
             yield utterance, Interval(begin, begin + parse_time(duration, place), phone or SILENCE)
         else:

@@ -1,23 +1,26 @@
 """Your own student: gated convolutions (Dauphin et al. 2017) in place of the residual blocks.
 
-python main.py with network=examples/own_student.py:GatedStudent
+python main.py with network=examples/own_student.py:GatedStudent custom.reach=3
 python main.py extract with network=examples/own_student.py:GatedStudent checkpoint=1 out=features
 """
 
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from cpc_speech.api import Student
+from cpc_speech.api import Settings, Student
 
-KERNEL = 5
+
+class GateSettings(Settings):
+    reach: PositiveInt = 2  # positions that a convolution sees on either side
 
 
 class GatedConvolutions(nn.Module):
-    def __init__(self, width: int, layers: int) -> None:
+    def __init__(self, width: int, layers: int, reach: int) -> None:
         super().__init__()
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(layers))
         self.convolutions = nn.ModuleList(
-            nn.Conv1d(width, 2 * width, KERNEL, padding=KERNEL // 2) for _ in range(layers)
+            nn.Conv1d(width, 2 * width, 2 * reach + 1, padding=reach) for _ in range(layers)
         )
 
     def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
@@ -29,5 +32,7 @@ class GatedConvolutions(nn.Module):
 
 
 class GatedStudent(Student):
+    custom = GateSettings()
+
     def make_body(self, settings) -> nn.Module:
-        return GatedConvolutions(settings.width, settings.layers)
+        return GatedConvolutions(settings.width, settings.layers, self.custom.reach)

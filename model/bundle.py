@@ -21,12 +21,14 @@ OUR_CLASSES: tuple[type[Network], ...] = (CPC, Student, Voice, FrozenSource)
 NetworkClasses = type[Network] | Sequence[type[Network]] | None  # a user's own, for any of the parts
 
 
+def class_list(own: NetworkClasses) -> list[type[Network]]:
+    if own is None:
+        return []
+    return list(own) if isinstance(own, Sequence) else [own]
+
+
 def classes_by_part(own: NetworkClasses) -> dict[str, type[Network]]:
-    listed: list[type[Network]] = []
-    if isinstance(own, Sequence):
-        listed += own
-    elif own is not None:
-        listed.append(own)
+    listed = class_list(own)
     by_part = {kind.part: kind for kind in listed}
     if len(by_part) < len(listed):
         raise InputError("network names two classes for one part of the model")
@@ -80,7 +82,11 @@ class Model(nn.Module):
         for network in self.networks.values():
             if layer in network.layers + network.inner_layers:
                 return network, layer
-        raise InputError(f"this model has trained the layers {', '.join(self.layers)}, and not {layer!r}")
+        inner = [name for network in self.networks.values() for name in network.inner_layers]
+        also = f". Its inner layers are {', '.join(inner)}" if inner else ""
+        raise InputError(
+            f"this model has trained the layers {', '.join(self.layers)}, and not {layer!r}{also}"
+        )
 
     @property
     def device(self) -> torch.device:

@@ -1,5 +1,7 @@
 """What fine-tuning makes: a head on a network's hidden state, which writes transcripts or classes."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -63,8 +65,9 @@ class LabelHead(nn.Module):
 class Recogniser(nn.Module):
     """A fine-tuned model, ready for `predict`."""
 
-    def __init__(self, network: Network, head: LabelHead) -> None:
+    def __init__(self, network: Network, head: LabelHead, uses_bf16: bool = False) -> None:
         super().__init__()
+        self.uses_bf16 = uses_bf16
         self.network = network
         self.head = head
         self.vocabulary = head.vocabulary
@@ -81,14 +84,16 @@ class Recogniser(nn.Module):
     def logits(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> np.ndarray:
         """`[positions, outputs]`, of whatever `features` takes."""
         samples = as_samples(audio, sample_rate)
-        hop = self.network.hop
+        return np.concatenate(list(self.blocks(lambda start, end: samples[start:end], len(samples))))
+
+    def blocks(self, read: Callable[[int, int], np.ndarray], samples: int) -> Iterator[np.ndarray]:
+        """One recording's logits, a piece at a time. `read` gives its samples from a start to an end."""
 
         def work(piece: np.ndarray) -> np.ndarray:
-            return finite_array(self(torch.tensor(piece, device=self.network.device)[None])[0])
+            with evaluating(self):
+                return finite_array(self(torch.tensor(piece, device=self.network.device)[None])[0])
 
-        with evaluating(self):
-            blocks = list(in_pieces(work, lambda start, end: samples[start:end], len(samples), hop, hop))
-        return np.concatenate(blocks)
+        return in_pieces(work, read, samples, self.network.hop, self.network.hop)
 
     def predict(self, audio: Audio, sample_rate: int = SAMPLE_RATE) -> str:
         """The transcript, by greedy decoding, or the class."""

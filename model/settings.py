@@ -1,6 +1,7 @@
 """What all settings share: their base class, the facts that stand with a key, and the audio's units."""
 
 import math
+import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -17,6 +18,7 @@ HEADS = 8
 
 PACKAGED_MODELS = ("pretrained", "distilled")
 BASELINES = ("logmel", "mfcc", "standardised_mfcc")
+ALL_LAYERS = "all"
 
 Layer = str | None  # one of a model's `layers`; None is the first, its best for phones
 
@@ -49,6 +51,11 @@ class InStages:
     """The stages of training that use a key. Without this fact, all do."""
 
     stages: tuple[str, ...]
+
+
+def is_checkpoint(path: object) -> bool:
+    """One of a run's own, as against CPC_audio's FILE.pt."""
+    return bool(re.search(r"(^|[/\\])step-\d+\.pt$", str(path)))
 
 
 def round_up(number: int, multiple: int) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import pickle
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,12 +18,13 @@ import torch
 from torch import Tensor, nn
 
 from cpc_speech.model import migrations
-from cpc_speech.model.bundle import Model, NetworkClasses, classes_by_part
+from cpc_speech.model.bundle import Model, NetworkClasses, class_list, classes_by_part
+from cpc_speech.model.custom import custom_of, with_custom
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.settings import FinetuneSettings
 from cpc_speech.model.recogniser import LabelHead
-from cpc_speech.model.settings import PACKAGED_MODELS
+from cpc_speech.model.settings import PACKAGED_MODELS, is_checkpoint
 from cpc_speech.model.vocabulary import Vocabulary
 
 FORMAT = "cpc-speech"
@@ -77,6 +79,7 @@ def _describe_parts(model: Model) -> dict[str, Any]:
             "settings": network.settings.model_dump(),
             "structure": network.structure(),
         }
+        | ({"custom": custom_of(network)} if custom_of(network) else {})
         for name, network in model.networks.items()
     }
 
@@ -147,16 +150,17 @@ def _read_network(
     part: str, description: dict[str, Any], tensors: dict[str, Tensor], own: NetworkClasses, path: Path
 ) -> Network:
     # A file never imports code: its class must be ours, or have been given.
-    candidates = (classes_by_part(own)[part], classes_by_part(None)[part])
+    candidates = [*(each for each in class_list(own) if each.part == part), classes_by_part(None)[part]]
     kind = next((each for each in candidates if each.__name__ == description["class"]), None)
     if not kind:
         raise InputError(
             f"{path} holds a network of the class {description['class']}: set network to that class"
         )
     settings = kind.settings_type.model_validate(description["settings"])
+    configured = with_custom(kind, description.get("custom", {}))
 
     def build() -> Network:
-        network = kind(settings)
+        network = configured(settings)
         network.restructure(description["structure"])
         return network
 
@@ -209,8 +213,16 @@ def _damage_refused(path: Path) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
-        cause = str(error).splitlines()[0]
+    except (
+        safetensors.SafetensorError,
+        LookupError,
+        TypeError,
+        ValueError,
+        RuntimeError,
+        pickle.UnpicklingError,
+        EOFError,
+    ) as error:
+        cause = str(error).partition("\n")[0]
         raise InputError(f"{path} is truncated, damaged or not a model file ({cause})") from None
 
 
@@ -231,12 +243,17 @@ def _file_of(reference: str | PathLike[str]) -> Path:
         return last
     if not path.is_file():
         raise InputError(f"the model file {path} does not exist")
-    if path.suffix == ".pt":
-        raise InputError(f"{path} is not a model file: give a run folder or its best or last.safetensors")
+    if path.suffix == ".pt" and not is_checkpoint(path):
+        raise InputError(
+            f"{path} is not a model file: give a run folder, its best.safetensors or a step-N.pt"
+        )
     return path
 
 
 def _read_metadata(path: Path) -> dict[str, str]:
+    if is_checkpoint(path):
+        with _damage_refused(path):
+            return _metadata_in(_model_in_checkpoint(path))
     with _damage_refused(path), safetensors.safe_open(path, "pt") as file:
         metadata = file.metadata() or {}
         if metadata.get("format") != FORMAT:
@@ -250,16 +267,35 @@ def read_model_file(reference: str | PathLike[str], network: NetworkClasses = No
     path = _file_of(reference)
     if path == Path(reference, "last.safetensors"):
         log.warning("%s has no validated model: using its last one.", reference)
+    if is_checkpoint(path):
+        with _damage_refused(path):
+            return parse_model_file(_model_in_checkpoint(path), network, path)
     metadata = _read_metadata(path)
     with _damage_refused(path):
         return _assemble(metadata, safetensors.torch.load_file(path), network, path)
 
 
-def parse_model_file(content: bytes, network: NetworkClasses = None) -> ModelFile:
-    """From what `serialise` gave, as a checkpoint holds it."""
+def _model_in_checkpoint(path: Path) -> bytes:
+    stored = torch.load(path, "cpu", weights_only=True, mmap=True)
+    check_version(stored["format_version"], path)
+    if "latest" not in stored:
+        raise InputError(
+            f"{path} is of an earlier release, whose checkpoints serve only to resume: "
+            "give the run's best.safetensors or last.safetensors"
+        )
+    return stored["latest"].numpy().tobytes()
+
+
+def _metadata_in(content: bytes) -> dict[str, str]:
     header_size = int.from_bytes(content[:8], "little")
-    metadata = json.loads(content[8 : 8 + header_size])["__metadata__"]
-    return _assemble(metadata, safetensors.torch.load(content), network, Path("the checkpoint"))
+    return json.loads(content[8 : 8 + header_size])["__metadata__"]
+
+
+def parse_model_file(
+    content: bytes, network: NetworkClasses = None, path: Path = Path("the checkpoint")
+) -> ModelFile:
+    """From what `serialise` gave, as a checkpoint holds it."""
+    return _assemble(_metadata_in(content), safetensors.torch.load(content), network, path)
 
 
 def read_description(reference: str | PathLike[str]) -> dict[str, Any]:

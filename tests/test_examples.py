@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import torch
 from cpc_speech import api
 from cpc_speech.configs.sources import RECIPES
 from tests.helpers import (
+    QUICK,
     ROOT,
     SMALL_HEAD,
     STUDENT,
@@ -20,6 +22,7 @@ from tests.helpers import (
     curve,
     finished,
     launched,
+    read,
     same,
     torchrun,
     weights,
@@ -111,3 +114,60 @@ def test_the_example_programs_beat_chance(example, score):
         found = re.search(score, finished(process))
     accuracy = float(found[1]) / (100 if "%" in score else 1)
     assert 1 / 12 < accuracy <= 1  # the demo has 12 speakers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_each_example_trains_on_each_recipe(cpc, recipe):
+    write_corpus()
+    words = [recipe, *QUICK, "corpus=corpus", "max_steps=3"]
+    student = ["student.width=16", "student.layers=1"]
+    stages = ["stages=distil", "teacher=mfcc"] if recipe == "distil" else ["stages=[cpc,student]"]
+    cpc("train", *words, OWN_STUDENT, *stages, *student)
+    assert "parts.student.body.convolutions.0.weight" in weights(1)
+    cpc("train", *words, OWN_LOSS)
+    cpc("train", *words, OWN_ENCODER, "stages=cpc")
+    assert curve(2, "gradient.cpc")[3] > 0 and curve(3, "gradient.encoder")[3] > 0
+
+
+def test_your_own_settings_are_typed_recorded_and_used(train, cpc, refused):
+    write_corpus()
+    words = ["corpus=corpus", OWN_LOSS, "max_steps=1"]
+    train(*words)
+    train(*words, "custom.ahead=9")
+    assert [read(run, "config")["custom"] for run in (1, 2)] == [{"ahead": 3}, {"ahead": 9}]
+    assert curve(1, "loss.valid") != curve(2, "loss.valid")
+    assert "custom.ahead=9" in cpc("runs").out
+    cpc("train", "resume=2", "max_steps=2")
+    cpc("train", "logs/2/config.json")
+    assert read(3, "config")["custom"] == {"ahead": 9} and same(weights(2), weights(4))
+
+    assert "custom.ahead cannot change" in refused("train", "resume=2", "max_steps=3", "custom.ahead=2")
+    assert "custom.ahead='far' should be a valid integer" in refused(
+        "train", *TINY, *words, "custom.ahead=far"
+    )
+    assert "Did you mean custom.ahead" in refused("train", *TINY, *words, "custom.ahed=2")
+    assert "no setting custom.ahead" in refused("train", *TINY, "custom.ahead=2")
+    assert "does not use" in refused("abx", "checkpoint=1", "custom.ahead=2")
+
+
+def test_a_networks_own_settings_go_with_its_weights_and_it_compares_with_a_stock_one(
+    train, cpc, demo, three_parts
+):
+    train(*STUDENT, OWN_STUDENT, "custom.reach=1", "max_steps=6")
+    assert weights(1)["parts.student.body.convolutions.0.weight"].shape[2] == 3
+    cpc("train", "init_from=1", OWN_STUDENT, "max_steps=2", *QUICK)
+    assert read(2, "config")["custom"] == {"reach": 1}
+    cpc("abx", OWN_STUDENT, f"checkpoint=[2,{three_parts}]", "abx.max_group=2", "abx.max_x_speakers=1")
+    assert len({row["across"] for row in read(3, "abx")["errors"].values()}) == 2
+
+
+def test_your_source_file_is_kept_and_a_change_is_noticed_on_resume(train, cpc):
+    write_corpus()
+    source = (EXAMPLES / "own_loss.py").read_text()
+    Path("mine.py").write_text(source)
+    train("corpus=corpus", "objective=mine.py:PredictMels", "max_steps=1")
+    assert "has changed" not in cpc("train", "resume=1", "max_steps=2").err
+    Path("mine.py").write_text(source.replace("1e-4", "1e-3"))
+    assert "mine.py has changed" in cpc("train", "resume=2", "max_steps=3").err
+    assert Path("logs/1/sources/mine.py").read_text() == source != Path("logs/3/sources/mine.py").read_text()

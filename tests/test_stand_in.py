@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from cpc_speech.api import InputError, load_model
+from cpc_speech.data.batches import loader
 from cpc_speech.training.process import hardware
 from cpc_speech.training.step.stepper import Stepper
 from cpc_speech.validation import threads
@@ -196,3 +198,41 @@ def test_every_command(stand_in, train, cpc):
             cpc(command, *words, f"out={command}{checkpoint[-1]}")
     cpc("finetune", "checkpoint=logs/1", "corpus=a.csv", "label=text", "max_steps=2", "log_dir=tuned")
     cpc("predict", "checkpoint=tuned/1", "corpus=a.csv", "out=out")
+    cpc("align", "checkpoint=tuned/1", "corpus=a.csv", "out=aligned")
+    write_corpus("other", seconds=0.6)
+    train(*STUDENT, "corpus=other", "valid_corpus=a.csv", "phones=a.ctm", "max_steps=3")
+
+
+def test_a_loaded_recurrent_model_is_differentiable_by_cudnns_rule(stand_in, trained):
+    model = load_model(trained, DEVICE)
+    modes = []
+    rnn = next(module for module in model.modules() if isinstance(module, torch.nn.RNNBase))
+    rnn.register_forward_pre_hook(lambda module, _: modes.append(module.training))
+    audio = torch.randn(1, 3200).to(DEVICE)
+    differentiable = model(audio)
+    features = model.features(audio[0])
+    assert modes == [True, False] and not model.training
+    torch.testing.assert_close(differentiable[0].detach().cpu(), torch.from_numpy(features))
+
+
+def test_a_card_that_the_wheel_has_no_kernels_for_is_refused(monkeypatch):
+    for name, value in {
+        "is_available": True,
+        "device_count": 1,
+        "set_device": None,
+        "get_device_name": "V100",
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=value))
+    fault = RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=fault))
+    with pytest.raises(InputError, match=r"no kernels for the V100.*torchaudio"):
+        hardware.choose_hardware("auto")
+
+
+def test_loader_workers_are_limited_to_the_shared_memory_that_there_is(train, monkeypatch, tmp_path):
+    write_corpus()
+    monkeypatch.setattr(loader, "SHARED_MEMORY", tmp_path)
+    monkeypatch.setattr(loader.shutil, "disk_usage", lambda _: mock.Mock(total=500_000, free=10**12))
+    monkeypatch.setattr(loader, "DataLoader", mock.Mock(wraps=loader.DataLoader))
+    assert "--shm-size" in train("corpus=corpus", "max_steps=1", "num_workers=4").err
+    assert loader.DataLoader.call_args.kwargs["num_workers"] == 1

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import platform
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from cpc_speech.model.settings import BASELINES, PACKAGED_MODELS
 
 log = logging.getLogger("cpc")
 
+EXPERIMENT = "cpc-speech"
 SILENCE_MEANS_DEAD = timedelta(minutes=2)  # a live run's heart beats every 10 s
 
 
@@ -97,6 +99,12 @@ class RunRecord:
         return self.read("config")
 
     @property
+    def own_name(self) -> str:
+        """The one that `-n` gave it, if any."""
+        name = self.run.experiment.name
+        return "" if name == EXPERIMENT else name
+
+    @property
     def last_seen(self) -> datetime:
         return self.run.stop_time or self.run.heartbeat or self.run.start_time
 
@@ -164,6 +172,22 @@ def locate(reference: str, log_dir: str) -> Path:
 def locate_source(reference: str, log_dir: str) -> str | Path:
     """Like `locate`, for anything that gives features. Baselines and Hugging Face models stay names."""
     return reference if reference in BASELINES or reference.startswith("hf:") else locate(reference, log_dir)
+
+
+def titles_of(references: list[str], log_dir: str) -> dict[str, str]:
+    """What tables call each source of features: a run goes by its `-n` name, if it was given one."""
+    names = {}
+    for reference in references:
+        place = locate_source(reference, log_dir)
+        names[reference] = reference
+        if isinstance(place, Path) and place.is_dir() and reference not in PACKAGED_MODELS:
+            with suppress(InputError):
+                names[reference] = RunRecord(place).own_name or reference
+    counts = Counter([*names.values(), *BASELINES, "untrained", "chance"])
+    return {
+        reference: name if name == reference or counts[name] == 1 else f"{name} ({reference})"
+        for reference, name in names.items()
+    }
 
 
 def find_parent(resume: str | None, job: str | None, log_dir: str) -> RunRecord | None:

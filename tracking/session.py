@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from pathlib import Path
@@ -12,13 +13,19 @@ from cpc_speech.tracking.console import Console
 from cpc_speech.tracking.mirrors.comet import Comet, require_comet
 from cpc_speech.tracking.observer import RunFolder, SacredTracker
 from cpc_speech.tracking.provenance import git_state
-from cpc_speech.tracking.records import process_identity
+from cpc_speech.tracking.records import EXPERIMENT, process_identity
 from cpc_speech.tracking.sacred_compat import Run
 from cpc_speech.tracking.tracker import Tracker, Trackers
 
 log = logging.getLogger("cpc")
 
 Opened = tuple[Path | None, Tracker]
+
+
+def _events_folder(run: Path, name: str) -> Path:
+    """TensorBoard calls a run by the path of its events, so that path ends in the run's own name."""
+    events = run / "tensorboard"
+    return events if name == EXPERIMENT else events / re.sub(r"[^\w .,=+-]|^\.", "_", name)[:60]
 
 
 def record(
@@ -64,7 +71,10 @@ def record(
             from cpc_speech.tracking.mirrors.mongo import MongoMirror
 
             after_run.callback(MongoMirror(url, folder).close)
-        trackers = [SacredTracker(run, folder), TensorBoard(folder / "tensorboard", settings)]
+        trackers = [
+            SacredTracker(run, folder),
+            TensorBoard(_events_folder(folder, run.experiment_info["name"]), settings),
+        ]
         if config.comet:
             trackers.append(Comet(f"{run.experiment_info['name']} {run._id}", settings))
         with closing(Trackers(trackers)) as tracker:

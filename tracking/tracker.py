@@ -9,7 +9,15 @@ import numpy as np
 
 log = logging.getLogger("cpc")
 
-HEADLINES = ("loss.valid", "accuracy.valid", "speaker.accuracy", "error.valid")
+HEADLINES = (
+    "loss.valid",
+    "accuracy.valid",
+    "speaker.accuracy",
+    "error.valid",
+    "abx.within",
+    "abx.across",
+    "phone.accuracy",
+)
 STEP_LOSS = "loss.train_step"  # the one metric that comes at every step
 
 

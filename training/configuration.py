@@ -6,7 +6,7 @@ or over those of the run that it resumes.
 
 from typing import Any, NamedTuple
 
-from cpc_speech.configs.keys import Flat, flatten, has_fact, neutral
+from cpc_speech.configs.keys import Flat, flatten, has_fact, is_setting, neutral
 from cpc_speech.configs.resolve import check, check_used_by_command, check_used_by_stages, merge
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.sources import Source, assignments, finetuning, read_words, recipe, stored_settings
@@ -65,7 +65,7 @@ def _resolve_training(given: Flat, base: Flat) -> Resolved:
 
 
 def _resumed(given: Flat, parent: RunRecord) -> Config:
-    known = {key: value for key, value in upgrade_config(flatten(parent.config)).items() if key in neutral()}
+    known = {key: value for key, value in upgrade_config(flatten(parent.config)).items() if is_setting(key)}
     stored = stored_settings(known) | {"log_dir": str(parent.folder.parent)}
     before = flatten(check({}, stored).model_dump())
     config = check(given, stored)
@@ -91,6 +91,7 @@ def _started_from_model(given: Flat, base: Flat, config: Config) -> Config:
     for part, each in parts.items():
         if each["settings"].get("embedding_dim") != 0:  # a voice with no encoder has nothing to train on
             inherited |= flatten(each["settings"], f"{SECTION_OF_PART[part]}.")
+        inherited |= flatten(each.get("custom", {}), "custom.")
     if description["head"]:
         inherited |= {f"finetune.{key}": description["head"]["settings"][key] for key in ("layers", "width")}
 

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.training import AugmentSettings
@@ -21,6 +22,7 @@ from cpc_speech.training.process.hardware import Hardware
 from cpc_speech.training.stages import PART_OF_STAGE, OwnStage, Stage, pretraining_stages
 from cpc_speech.training.teacher_cache import TeacherCache
 from cpc_speech.training.teachers import open_teacher
+from cpc_speech.validation.phones import PhoneTest
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.opening import open_source
 
@@ -37,6 +39,7 @@ class Plan:
     split: Split
     bad_files: BadFiles
     teacher_cache: TeacherCache | None = None  # still to be filled
+    phone_test: PhoneTest | None = None
 
     def fingerprints(self) -> dict[str, str]:
         found = {"corpus": self.split.train.fingerprint(), "valid_corpus": self.split.valid.fingerprint()}
@@ -101,7 +104,22 @@ class Planner:
         else:
             stages = pretraining_stages(config, self.classes, cache)
         strictest = max((stage.shape for stage in stages), key=lambda shape: shape.shortest)
-        return Plan(stages, split_corpus(table, self.valid, strictest), self.corpus.bad_files, cache)
+        split = split_corpus(table, self.valid, strictest)
+        return Plan(stages, split, self.corpus.bad_files, cache, self._phone_test(split))
+
+    def _phone_test(self, split: Split) -> PhoneTest | None:
+        config = self.config
+        if not config.phones:
+            if config.validation.best.startswith(("abx.", "phone.")):
+                raise InputError(f"validation.best={config.validation.best} needs phones=<alignments>")
+            return None
+        wholes = self.corpus.table if self.valid is None else self.valid
+        minutes = config.validation.phone_minutes
+        test = PhoneTest(
+            split.valid, wholes, Path(config.phones), minutes, self.corpus.bad_files, config.data.cache
+        )
+        log.info("ABX and the phone probe: on %s", test.table.describe())
+        return test
 
     def finetuning(self, start: Model) -> Plan:
         part = _part_to_finetune(self.config, start)

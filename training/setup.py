@@ -132,7 +132,8 @@ class StageSetup:
         self.plan.bad_files.add(held_out.problems)
         speakers = self.speaker_test if stage.tests_speakers else None
         checks_rank = stage.tests_speakers and stage.gives_main_scores
-        return Validator(held_out, speakers, earlier, self.hardware.autocast, checks_rank)
+        phones = self.plan.phone_test if stage.gives_main_scores else None
+        return Validator(held_out, speakers, earlier, self.hardware.autocast, checks_rank, phones)
 
     @cached_property
     def speaker_test(self) -> SpeakerTest | None:

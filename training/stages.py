@@ -13,6 +13,7 @@ from cpc_speech.data.batches.plan import WindowShape
 from cpc_speech.data.batches.sample import Sample, draw_batches, sample_windows
 from cpc_speech.data.table import Table
 from cpc_speech.model.bundle import Model
+from cpc_speech.model.custom import custom_of
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.base import Objective
@@ -112,6 +113,9 @@ class Stage:
             ours = getattr(settings, key)
             if theirs != ours and Fact.TRAINING_ONLY not in field.metadata:
                 raise InputError(f"{self.config.start} has {section}.{key}={theirs}, but this run has {ours}")
+        for key, theirs in custom_of(earlier).items():
+            if theirs != (ours := custom_of(kind)[key]):
+                raise InputError(f"{self.config.start} has custom.{key}={theirs}, but this run has {ours}")
         network = earlier.rebuilt(settings)
         network.load_state_dict(earlier.state_dict())
         return network

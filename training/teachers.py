@@ -61,4 +61,5 @@ def open_teacher(
         return StoredFeatures(place, corpus, config.frame_rate)
     if config.frame_rate != FRAMES_PER_SECOND:
         raise InputError(f"frame_rate describes a folder of features, which teacher={name} is not")
-    return open_source(place, config.layer, hardware.device, networks, hardware.precision)
+    precision = hardware.precision if name.startswith("hf:") else "fp32"
+    return open_source(place, config.layer, hardware.device, networks, precision)

@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cpc_speech.configs.classes import import_classes
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.training import Intervals, Limits
 from cpc_speech.data.batches.loader import WindowReader
@@ -18,20 +17,23 @@ from cpc_speech.data.system.files import write_atomically
 from cpc_speech.data.system.locks import check_writable
 from cpc_speech.model.bundle import Model, NetworkClasses, classes_by_part
 from cpc_speech.model.errors import InputError
-from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.base import Objective
 from cpc_speech.model.storage import ModelFile, check_size, parse_model_file, read_model_file
 from cpc_speech.tracking.records import RunRecord, find_parent, locate
 from cpc_speech.tracking.tracker import Tracker
+from cpc_speech.training.loop.clock import Clock, parse_readings
 from cpc_speech.training.loop.meter import Meter
 from cpc_speech.training.loop.monitor import Monitor
+from cpc_speech.training.loop.schedule import Progress
 from cpc_speech.training.loop.sequence import stage_to_repeat
 from cpc_speech.training.loop.state import TrainingState, as_tensor
 from cpc_speech.training.loop.trainer import Trainer
 from cpc_speech.training.planning import Plan, check_config, plan_run
+from cpc_speech.training.plugins import load_plugins
 from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.process.ranks import Ranks
 from cpc_speech.training.process.signals import Stopped, StopRequest
+from cpc_speech.training.rerun import record_conditions, record_steps
 from cpc_speech.training.setup import RunningStage, StageSetup, make_augmenter, worker_count
 from cpc_speech.training.step.memory import check_measurable
 
@@ -69,8 +71,11 @@ class Training:
         if config.batch_size == "auto" and not config.label and not state:
             check_measurable(hardware)
 
-        classes = classes_by_part(network or import_classes(config.network, Network))
-        objective = objective or next(iter(import_classes(config.objective, Objective)), None)
+        plugins = load_plugins(config, objective, network)
+        if state:
+            plugins.check_resumed(state.config.get("custom", {}), state.sources)
+        classes = classes_by_part(plugins.networks)
+        objective = plugins.objective
         start = _read_start(config, state, list(classes.values()))
         parts = start.model if start else Model()
         check_config(config, classes, objective, parts)
@@ -88,6 +93,8 @@ class Training:
         if any(theirs != fingerprints for theirs in ranks.gather(fingerprints)):
             raise InputError("the ranks see different corpora")
 
+        recorded = record_conditions(config, fingerprints, hardware.precision)
+        config = config.model_copy(update={"custom": plugins.custom, "recorded": recorded})
         augment = make_augmenter(config, hardware, seed, legacy_corpus)
         setup = StageSetup(config, plan, classes, reader, augment, hardware, ranks, seed)
         if state:
@@ -98,13 +105,15 @@ class Training:
         plan.bad_files.reasons |= state.bad_files
         state.bad_files = plan.bad_files.reasons
         state.config = config.model_dump()
+        state.sources = plugins.digests
 
+        self.plugins = plugins
         self.config = config
         self.start = None if start is None or parent else {"step": start.step, "sha256": start.digest}
         self.state = state
         meter = Meter(state, ranks, plan.bad_files, config.optim.max_skipped)
         workers = worker_count(config.num_workers, hardware)
-        self.trainer = Trainer(state, setup, running, meter, config.part(Intervals), workers)
+        self.trainer = Trainer(state, setup, running, meter, config.part(Intervals), workers, _clock(config))
 
     def run(self, folder: Path | None, tracker: Tracker) -> Trained:
         config = self.config
@@ -120,6 +129,10 @@ class Training:
                 tracker.info({"start": self.start})
             if folder:
                 write_atomically(folder / "held_out.tsv", setup.plan.split.listing())
+                if setup.plan.phone_test:
+                    write_atomically(folder / "phone_sample.tsv", setup.plan.phone_test.listing())
+                for source in self.plugins.save(folder):
+                    tracker.artifact(source)
         try:
             with StopRequest() as stop:
                 self.trainer.train(monitor, stop)
@@ -130,8 +143,17 @@ class Training:
         finally:
             if monitor:
                 monitor.display.close()
+        if monitor and folder:
+            record_steps(folder, state.progress)
         assert state.best
         return Trained(setup.read(state.best.model).model, state.best.step, state.best.metrics)
+
+
+def _clock(config: Config) -> Clock | None:
+    if not config.max_minutes:
+        return None
+    readings = config.recorded.clock
+    return Clock(60 * config.max_minutes, parse_readings(readings) if readings else None)
 
 
 def _read_start(config: Config, state: TrainingState | None, classes: NetworkClasses) -> ModelFile | None:
@@ -168,7 +190,7 @@ def _check_first_stage(plan: Plan, parts: Model) -> None:
 def _new_state(plan: Plan, fingerprints: dict[str, str], start: ModelFile | None) -> TrainingState:
     seen = np.union1d(plan.split.seen, start.seen) if start else plan.split.seen
     model = as_tensor(start.serialise()) if start else None
-    return TrainingState({}, fingerprints, torch.tensor(seen), {}, model=model)
+    return TrainingState({}, fingerprints, torch.tensor(seen), {}, Progress(readings={}), model)
 
 
 def _resume(setup: StageSetup, state: TrainingState, parent: RunRecord | None) -> RunningStage:
@@ -179,6 +201,8 @@ def _resume(setup: StageSetup, state: TrainingState, parent: RunRecord | None) -
             f"run {parent.folder.name} has reached {running.budget.describe()}: raise that limit"
         )
     earlier_limits = Limits(**{name: state.config[name] for name in Limits.model_fields})
+    if earlier_limits != running.budget.limits:
+        progress.readings = None
     if name := stage_to_repeat(setup.plan.stages, progress, running.budget, earlier_limits):
         log.info("The raised limit pays for the stages from %s on again: the run goes back to it.", name)
         progress.go_back_to = name

@@ -12,7 +12,7 @@ from cpc_speech.data.system.files import write_atomically
 from cpc_speech.model.settings import BASELINES
 from cpc_speech.validation.sources.base import FeatureSource
 
-PROTOCOL = 3  # raise it when a score or a baseline is computed differently
+PROTOCOL = 4  # raise it when a score or a baseline is computed differently
 
 
 def cached_baseline_scores(

@@ -84,7 +84,9 @@ def _claim(out: Path, identity: dict[str, Any]) -> None:
     label = out / "features.json"
     with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         owner = {"dtype": "float32", "pooled": False} | json.loads(label.read_bytes())
-        if all(owner[key] == identity[key] for key in ("sha256", "layer", "dtype", "pooled")):
+        if all(
+            owner.get(key) == identity.get(key) for key in ("sha256", "layer", "dtype", "pooled", "precision")
+        ):
             return
     if any(out.glob("*.npy")):
         raise InputError(

@@ -116,3 +116,25 @@ def comparison_figure(scores: dict[str, dict[str, float]]) -> np.ndarray:
     panels[0].set_yticks(range(len(sources)), [source[-36:] for source in sources], fontsize=8)
     panels[0].invert_yaxis()
     return _render(figure)
+
+
+def depth_figure(scores: dict[str, dict[str, float]], layers: dict[str, dict[str, str]]) -> np.ndarray:
+    """A row of panels for each model, from `scores[measure][source]` and `layers[model][layer] = source`.
+
+    Sources that are no layer of a model, such as baselines, are drawn as levels.
+    """
+    figure = _figure(0.6 + 3.4 * len(scores), 3.4 * len(layers))
+    figure.set_layout_engine("constrained")
+    rows = figure.subplots(len(layers), len(scores), sharey="col", squeeze=False)
+    of_models = {source for sources in layers.values() for source in sources.values()}
+    for panels, (model, sources) in zip(rows, layers.items(), strict=True):
+        for axes, (measure, row) in zip(panels, scores.items(), strict=True):
+            axes.plot([100 * row[source] for source in sources.values()], "o-")
+            for number, other in enumerate(source for source in row if source not in of_models):
+                axes.axhline(100 * row[other], color=f"C{1 + number}", linestyle=":", label=other[-36:])
+            axes.set_xticks(range(len(sources)), list(sources), rotation=90, fontsize=7)
+            axes.set_title(f"{model[-36:]}\n{measure} (%)", fontsize=8)
+            axes.set_xlabel("layer", fontsize=8)
+        if panels[0].get_legend_handles_labels()[0]:
+            panels[0].legend(fontsize=7)
+    return _render(figure)

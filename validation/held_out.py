@@ -1,5 +1,6 @@
 """Validation during training: the same held-out windows and negatives every time."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from cpc_speech.model.layers.frontend import LogMel
 from cpc_speech.model.objectives.base import Objective, add_up, as_metrics
 from cpc_speech.validation.figures import Clip
 from cpc_speech.validation.health import effective_rank
+from cpc_speech.validation.phones import PhoneTest
 from cpc_speech.validation.speakers import SpeakerTest
 
 Autocast = Callable[[], AbstractContextManager[Any]]
@@ -35,6 +37,8 @@ def describe(metrics: dict[str, float]) -> str:
     if "speaker.accuracy" in metrics:
         baselines = f"chance {metrics['speaker.chance']:.1%}, log-mel {metrics['speaker.logmel']:.1%}"
         parts.append(f"speaker {metrics['speaker.accuracy']:.1%} ({baselines})")
+    shown = {"abx.within": "ABX within", "abx.across": "ABX across", "phone.accuracy": "phone"}
+    parts += [f"{title} {metrics[name]:.1%}" for name, title in shown.items() if name in metrics]
     return ", ".join(parts)
 
 
@@ -60,15 +64,17 @@ class Validator:
     earlier: Model  # the parts that earlier stages trained
     autocast: Autocast
     checks_rank: bool
+    phones: PhoneTest | None = None
     earlier_accuracies: dict[str, float] = field(default_factory=dict)  # which cannot change in this stage
 
-    def samples(self, objective: Objective) -> int:
-        """The audio that one validation puts through the network."""
+    def samples(self, objective: Objective, replicas: int) -> int:
+        """What a validation costs, as the audio that training's forward passes take in that time."""
         network = objective.model
         layers = {*network.layers, network.learnt_speaker_layer}
-        return self.held_out.samples + (len(layers) * self.speakers.samples if self.speakers else 0)
+        on_one_core = self.held_out.samples + (len(layers) * self.speakers.samples if self.speakers else 0)
+        return replicas * on_one_core + (self.phones.samples if self.phones else 0)
 
-    def __call__(self, objective: Objective) -> dict[str, float]:
+    def __call__(self, objective: Objective, with_phones: bool = True) -> dict[str, float]:
         """The negatives follow from torch's seed, which the caller sets."""
         network = objective.model
         with _in_eval_mode(objective, self.autocast):
@@ -78,6 +84,8 @@ class Validator:
                 metrics |= self._rank(network)
             if self.speakers:
                 metrics |= self._speaker_accuracies(self.speakers, network)
+        if self.phones and with_phones and math.isfinite(metrics["loss.valid"]):
+            metrics |= self.phones(network)
         return metrics | (self.speakers.baselines if self.speakers else {})
 
     def _rank(self, network: Extractor) -> dict[str, float]:

@@ -1,11 +1,14 @@
 """From planned windows to tensors, in this process or in workers."""
 
 import copy
+import logging
+import shutil
 import signal
 import sys
 import traceback
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -21,6 +24,11 @@ from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.objectives.base import Inputs
 from cpc_speech.model.vocabulary import PADDING
+
+log = logging.getLogger("cpc")
+
+SHARED_MEMORY = Path("/dev/shm")  # through which workers hand their batches over
+BATCHES_PER_WORKER = 3  # two that are ready, and one that is being made
 
 # What goes with a window, such as its labels, from its row of the table, its offset and its length.
 Annotator = Callable[[int, int, int], Tensor]
@@ -80,6 +88,20 @@ class WindowReader(Dataset[Loaded]):
         speakers = torch.tensor(windows.speakers)
         batch = Inputs(torch.from_numpy(audio), torch.from_numpy(lengths), speakers, **annotations)
         return Loaded(batch, problems)
+
+
+def workers_that_fit(wanted: int, batch_bytes: int, processes: int) -> int:
+    """`processes` on this node share the memory, of which Docker gives only 64 MB by default."""
+    if not wanted or not SHARED_MEMORY.is_dir():
+        return wanted
+    room = shutil.disk_usage(SHARED_MEMORY).total
+    per_worker = BATCHES_PER_WORKER * batch_bytes * processes
+    if wanted * per_worker > room:
+        log.warning(
+            "%s has room for %d loader workers, not %d. They need %d MB: in Docker, set --shm-size.",
+            *(SHARED_MEMORY, room // per_worker, wanted, wanted * per_worker / 1e6 + 1),
+        )
+    return min(wanted, room // per_worker)
 
 
 def load_batches(

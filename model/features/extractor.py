@@ -12,7 +12,7 @@ from cpc_speech.model.errors import InputError
 from cpc_speech.model.features.inference import Audio, as_samples, device_of, evaluating, finite_array, joined
 from cpc_speech.model.features.pieces import cut, in_pieces
 from cpc_speech.model.features.streaming import BatchStream, Stream
-from cpc_speech.model.settings import FRAME, SAMPLE_RATE, Layer, round_up
+from cpc_speech.model.settings import ALL_LAYERS, FRAME, SAMPLE_RATE, Layer, round_up
 
 
 class Extractor(nn.Module):
@@ -22,6 +22,7 @@ class Extractor(nn.Module):
     reach: tuple[int, int]  # samples before and after its own that a position's input depends on
     layers: tuple[str, ...]  # its outputs, with the default first
     inner_layers: tuple[str, ...] = ()  # which can be asked for too
+    uses_bf16 = False  # in `features`, which gives float32 all the same
     streams = False  # true if no frame depends on audio past its reach
 
     def frames(self, audio: Tensor, layer: str) -> Tensor:
@@ -50,8 +51,14 @@ class Extractor(nn.Module):
         """The layer that best tells who speaks."""
         return self.layers[0]
 
+    @property
+    def layers_by_depth(self) -> tuple[str, ...]:
+        """From the input on. If there are several, the layer `all` joins them."""
+        return self.layers[:1]
+
     def layer_named(self, layer: Layer) -> str:
-        if layer is not None and layer not in self.layers + self.inner_layers:
+        joined = (ALL_LAYERS,) if len(self.layers_by_depth) > 1 else ()
+        if layer is not None and layer not in self.layers + self.inner_layers + joined:
             raise InputError(f"layer must be one of {', '.join(self.layers)}, not {layer!r}")
         return layer or self.layers[0]
 

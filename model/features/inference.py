@@ -22,9 +22,11 @@ def device_of(module: nn.Module) -> torch.device:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode and full float32, with the caller's modes restored afterwards."""
+    """Evaluation mode, and full float32 unless the model `uses_bf16`. The caller's modes are restored."""
     device = device_of(model).type
-    with ExitStack() as restore, torch.no_grad(), torch.autocast(device, enabled=False):
+    in_bf16 = getattr(model, "uses_bf16", False)
+    autocast = torch.autocast(device, torch.bfloat16) if in_bf16 else torch.autocast(device, enabled=False)
+    with ExitStack() as restore, torch.no_grad(), autocast:
         if model.training:
             model.eval()
             restore.callback(model.train)
@@ -63,7 +65,7 @@ def as_samples(audio: Audio, sample_rate: int) -> np.ndarray:
 def finite_array(frames: Tensor) -> np.ndarray:
     if not frames.sum().isfinite():
         raise InputError("the model gives features that are not finite: its weights are damaged")
-    return frames.contiguous().cpu().numpy()
+    return frames.float().contiguous().cpu().numpy()
 
 
 def joined(blocks: list[np.ndarray], axis: int = 0) -> np.ndarray:

@@ -37,6 +37,10 @@ def cut(samples: int, hop: int, longest: int | None = None) -> Iterator[Piece]:
         yield Piece(slice(start, end), heard, is_last=end == samples)
 
 
+def without_margins(samples: int | None, hop: int) -> int | None:
+    return samples and samples - 2 * round_up(MARGIN, hop)
+
+
 def in_pieces(
     work: Callable[[np.ndarray], Frames],
     read: Callable[[int, int], np.ndarray],
@@ -49,6 +53,5 @@ def in_pieces(
 
     `longest_input` is the most samples that `work` can take, margins included.
     """
-    longest = longest_input and longest_input - 2 * round_up(MARGIN, hop)
-    for piece in cut(samples, hop, longest):
+    for piece in cut(samples, hop, without_margins(longest_input, hop)):
         yield work(read(piece.heard.start, piece.heard.stop))[piece.own_frames(frame)]

@@ -1,5 +1,7 @@
 """Residual blocks of dilated convolutions, over `[batch, positions, width]`."""
 
+from collections.abc import Iterator
+
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -42,6 +44,13 @@ class Blocks(nn.Module):
         self.blocks = nn.ModuleList(Block(width, number) for number in range(layers))
 
     def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
+        for state in self.states(x, padding_mask):
+            x = state
+        return x
+
+    def states(self, x: Tensor, padding_mask: Tensor) -> Iterator[Tensor]:
+        """The input, and then each block's output."""
+        yield x
         # At full width, since a CPU is slow to broadcast along the last axis in bf16.
         kept = padding_mask.to(x.dtype).expand_as(x).contiguous()
         for number, block in enumerate(self.blocks):
@@ -49,4 +58,4 @@ class Blocks(nn.Module):
                 x = x + self.attention(layer_norm(x), padding_mask)
             normed = layer_norm(x) * kept
             x = x + block(dropout(normed, self.dropout_rate, self.training), block.dilation)
-        return x
+            yield x

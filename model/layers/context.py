@@ -34,6 +34,8 @@ class Recurrent(nn.Module):
         self.rnn = self.kind(settings.width, self.dim, settings.context_layers, batch_first=True)
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
+        if not z.is_cpu:  # cuDNN refuses a backward pass in evaluation mode, which changes nothing else here
+            self.rnn.train(torch.is_grad_enabled())
         # Even under bf16, autocast would run cuDNN in fp16, where unscaled gradients underflow.
         if z.is_cuda and torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda") == torch.half:
             return self.rnn(z, state)

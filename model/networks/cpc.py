@@ -12,7 +12,7 @@ from cpc_speech.model.layers.encoder import Encoder
 from cpc_speech.model.layers.frontend import FRONTENDS, Cepstra
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.networks.settings import CPCSettings
-from cpc_speech.model.settings import Layer
+from cpc_speech.model.settings import ALL_LAYERS, Layer
 
 
 class CPC(Network):
@@ -82,15 +82,22 @@ class CPC(Network):
         return contexts[0]
 
     def next_frames(self, audio: Tensor, positions: slice, layer: str, state: Any) -> tuple[Tensor, Any]:
-        outputs = [codes[:, positions] for codes in self.encode(audio)]
-        if layer != "encoder":
-            outputs, state = self.summarise(outputs, state)
-        if layer == "slow" or len(outputs) == 1:
-            features = outputs[-1]
-        else:
-            main, slow = outputs
-            features = torch.cat([main, self.settings.slow_gain * slow], 2)
+        codes = [each[:, positions] for each in self.encode(audio)]
+        if layer == "encoder":
+            return repeat_frames(self._join(codes), self.settings.stride), state
+        contexts, state = self.summarise(codes, state)
+        features = contexts[-1] if layer == "slow" else self._join(contexts)
+        if layer == ALL_LAYERS:
+            features = torch.cat([self._join(codes), features, *contexts[1:]], 2)
         return repeat_frames(features, self.settings.stride), state
+
+    def _join(self, branches: list[Tensor]) -> Tensor:
+        main, *slow = branches
+        return torch.cat([main, self.settings.slow_gain * slow[0]], 2) if slow else main
+
+    @property
+    def layers_by_depth(self) -> tuple[str, ...]:
+        return ("encoder", "context", "slow") if self.settings.slow_dim else ("encoder", "context")
 
     @property
     def speaker_layer(self) -> str:
@@ -103,4 +110,5 @@ class CPC(Network):
             "context": sum(branch.context_dim for branch in branches),
             "slow": self.settings.slow_dim,
         }
+        widths[ALL_LAYERS] = sum(widths.values())
         return widths[self.layer_named(layer)]

@@ -1,5 +1,7 @@
 """The student: a network that looks both ways and learns from a teacher. It gives the layer `phones`."""
 
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any, Literal
 
 import torch
@@ -12,7 +14,7 @@ from cpc_speech.model.layers.masks import FrameMasks, frame_masks, standardise
 from cpc_speech.model.layers.spectrum import NormalisedCepstra, Perturbation, Spectrogram
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.networks.settings import StudentSettings
-from cpc_speech.model.settings import MEL_REACH, Layer
+from cpc_speech.model.settings import ALL_LAYERS, MEL_REACH, Layer
 
 HeadKind = Literal["clusters", "teacher"]  # it predicts clusters, or a teacher's frames themselves
 NO_DIRECTION = 0.1  # a standardised frame that is shorter than this is rounding noise
@@ -39,6 +41,9 @@ class Student(Network):
         self.input = StridedConv(settings.cepstra, settings.width, settings.stride, first=True)
         self.project = nn.Linear(settings.width, settings.width)
         self.body = self.make_body(settings)
+        # `student.0` is the input of the blocks, and `student.N` the output of the Nth.
+        states = len(self.body.blocks) + 1 if isinstance(self.body, Blocks) else 0
+        self.numbered_layers = tuple(f"student.{number}" for number in range(states))
         self.head: nn.Linear | None
         self.head_kind: HeadKind | None
         self.drop_heads()
@@ -52,14 +57,14 @@ class Student(Network):
         self.head = nn.Linear(self.settings.width, outputs).to(self.device)
         self.head_kind = kind
         self.layers = ("phones",)
-        self.inner_layers = ("student",)
+        self.inner_layers = (*self.numbered_layers, "student")
         return self.head
 
     def drop_heads(self) -> None:
         self.head = None
         self.head_kind = None
         self.layers = ("student",)
-        self.inner_layers = ()
+        self.inner_layers = self.numbered_layers
 
     def structure(self) -> dict[str, Any]:
         return {"kind": self.head_kind, "outputs": self.head.out_features} if self.head else {}
@@ -68,8 +73,14 @@ class Student(Network):
         if structure:
             self.add_head(structure["kind"], structure["outputs"])
 
+    @property
+    def layers_by_depth(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys([*self.numbered_layers[:-1], "student", *self.layers]))
+
     def dim(self, layer: Layer = None) -> int:
-        if self.layer_named(layer) == "student":
+        if self.layer_named(layer) == ALL_LAYERS:
+            return sum(map(self.dim, self.layers_by_depth))
+        if self.layer_named(layer) != "phones":
             return self.settings.width
         assert self.head
         return self.head.out_features + self.settings.width + self.settings.detail_cepstra
@@ -84,7 +95,7 @@ class Student(Network):
         if time_mask is not None:
             by_position = cepstra.unflatten(1, (-1, self.settings.stride))
             cepstra = (by_position * ~time_mask[..., None]).flatten(1, 2)
-        return self._hidden(cepstra, masks)
+        return self.body(*self._body_input(cepstra, masks))
 
     def predict(self, hidden: Tensor) -> Tensor:
         """The head's output."""
@@ -95,17 +106,32 @@ class Student(Network):
         masks = frame_masks(power, self.settings.normalise_over)
         return self.cepstra(power, masks, self.perturbation if self.training else None), masks
 
-    def _hidden(self, cepstra: Tensor, masks: FrameMasks) -> Tensor:
+    def _body_input(self, cepstra: Tensor, masks: FrameMasks) -> tuple[Tensor, Tensor]:
         x = self.project(layer_norm(self.input(cepstra)).relu())
-        return self.body(x, masks.padding[:, :: self.settings.stride])
+        return x, masks.padding[:, :: self.settings.stride]
+
+    def _states(self, cepstra: Tensor, masks: FrameMasks) -> Iterable[Tensor]:
+        """Of a user's own body, only the last is known."""
+        inputs = self._body_input(cepstra, masks)
+        return self.body.states(*inputs) if isinstance(self.body, Blocks) else [self.body(*inputs)]
 
     def frames(self, audio: Tensor, layer: str) -> Tensor:
-        settings = self.settings
         cepstra, masks = self._listen(self.spectrogram(audio))
-        hidden = self._hidden(cepstra, masks)
-        if layer == "student":
-            return _interpolate(layer_norm(hidden.float()), settings.stride)
+        if layer in self.numbered_layers:
+            from_there = islice(self._states(cepstra, masks), self.numbered_layers.index(layer), None)
+            return self._as_frames(next(from_there))
+        if layer == ALL_LAYERS:
+            states = list(self._states(cepstra, masks))
+            phones = [self._phones(states[-1], cepstra, masks)] if self.head else []
+            return torch.cat([*map(self._as_frames, states), *phones], 2)
+        hidden = self.body(*self._body_input(cepstra, masks))
+        return self._as_frames(hidden) if layer == "student" else self._phones(hidden, cepstra, masks)
 
+    def _as_frames(self, state: Tensor) -> Tensor:
+        return _interpolate(layer_norm(state.float()), self.settings.stride)
+
+    def _phones(self, hidden: Tensor, cepstra: Tensor, masks: FrameMasks) -> Tensor:
+        settings = self.settings
         output = self.predict(hidden).float()
         if self.head_kind == "clusters":  # once normalised, these are the square roots of the posteriors
             output = (output / (2 * settings.posterior_temperature)).softmax(2)

@@ -104,15 +104,17 @@ class Monitor:
         progress = state.progress
         stepper = self.running.stepper
         stepper.hardware.seed(0)  # the same negatives every time; each step seeds itself
-        state.metrics = self.running.validator(stepper.result)
+        # A later stage is validated after its first step to show where it starts. That is no trained model.
+        is_at_start = progress.steps_in_stage == (1 if progress.began.step else 0) and not ends_stage
+        state.metrics = self.running.validator(
+            stepper.result, with_phones=not (is_at_start and progress.step)
+        )
         state.validated = progress.step
         log.info("Held out at step %d: %s", progress.step, describe(state.metrics))
         if problem := diagnose(state.metrics, progress.steps_in_stage):
             log.warning(problem)
         criterion = self._criterion()
-        # A later stage is validated after its first step to show where it starts. That is no trained model.
-        is_at_start = progress.steps_in_stage == (1 if progress.began.step else 0)
-        if ends_stage or not is_at_start:
+        if not is_at_start:
             self._keep_if_best(criterion)
         if draw and self.settings.figures and self.running.stage.tests_speakers:
             self._draw(progress.step)
@@ -191,8 +193,10 @@ class Monitor:
 
     def save(self) -> None:
         if self.folder:
-            replace(self.state, stepper=self.running.stepper.state_dict()).save(self.folder, self.keep)
-            write_atomically(self.folder / "last.safetensors", self.running.model_file(self.state))
+            latest = self.running.model_file(self.state)
+            filled = replace(self.state, stepper=self.running.stepper.state_dict(), latest=as_tensor(latest))
+            filled.save(self.folder, self.keep)
+            write_atomically(self.folder / "last.safetensors", latest)
 
     def end_stage(self, draw: bool) -> None:
         state = self.state

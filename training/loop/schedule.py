@@ -25,6 +25,8 @@ class Progress(Mark):
     stage: str = ""
     began: Mark = field(default_factory=Mark)  # when that stage did
     batches_per_epoch: int = 0  # as the first stage had them; later stages count epochs in the same steps
+    steps_by_stage: dict[str, int] = field(default_factory=dict)
+    readings: dict[int, float] | None = None  # of the clock, by step; None if they cannot give a rerun
     go_back_to: str = ""  # an earlier stage, which a raised limit pays for again
 
     @property
@@ -97,7 +99,7 @@ def learning_rate(step: int, total: float, epoch: float, peak: float, settings: 
     warmup = min(settings.warmup, total / 2)
     if step < warmup:
         return peak * min(1, (step + 1) / warmup)
-    if total == math.inf:  # a time limit, before any step has been timed
+    if total in (0, math.inf):  # a stage with no share of its own, or a time limit before any step is timed
         return peak
     # At a low rate, a model memorises audio that it is given again and again. So the decay is bounded.
     decay = min(total - warmup, max(SHORTEST_DECAY, epoch * (settings.decay_epochs or math.inf)))

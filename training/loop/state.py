@@ -61,6 +61,7 @@ class TrainingState:
     batch_sizes: dict[int, int]  # of the present stage, by the windows' padded length
     progress: Progress = field(default_factory=Progress)
     model: Tensor | None = None  # the bytes of a model file, with the parts that earlier stages trained
+    latest: Tensor | None = None  # the same with the present stage's part, filled in for saving
     ends_epoch: int = 0  # the epoch that the latest step completed, if any
     stepper: dict[str, Any] = field(default_factory=dict)  # weights and optimiser, filled in for saving
     totals: Totals = field(default_factory=dict)  # since the last report, like `step_losses`
@@ -70,6 +71,7 @@ class TrainingState:
     metrics: dict[str, float] = field(default_factory=dict)
     best: Best | None = None
     curves: Curves = field(default_factory=Curves)
+    sources: dict[str, str] = field(default_factory=dict)  # digests of the files of a user's classes
     legacy_corpus: bool = False  # the run began in format 1 or 2, and reads its corpora as it did then
 
     def save(self, run: Path, keep: int | None) -> None:
@@ -106,7 +108,7 @@ class TrainingState:
         stored["progress"] = Progress(**progress | {"began": Mark(**progress["began"])})
         stored["curves"] = Curves(stored["curves"])
         stored["best"] = stored["best"] and Best(**stored["best"])
-        return cls(**stored)
+        return cls(**stored | {"latest": None})
 
     @classmethod
     def restore(cls, lineage: Iterable[tuple[Path, float]], epoch: int | None) -> Self | None:

@@ -10,12 +10,14 @@ from dataclasses import dataclass, field
 import torch
 
 from cpc_speech.configs.training import Intervals
-from cpc_speech.data.batches.loader import load_batches
+from cpc_speech.data.batches.loader import load_batches, workers_that_fit
+from cpc_speech.training.loop.clock import Clock
 from cpc_speech.training.loop.meter import Meter
 from cpc_speech.training.loop.monitor import Monitor
 from cpc_speech.training.loop.schedule import learning_rate
 from cpc_speech.training.loop.sequence import next_stage
 from cpc_speech.training.loop.state import TrainingState
+from cpc_speech.training.process.launch import own_place
 from cpc_speech.training.process.signals import Stopped, StopRequest
 from cpc_speech.training.setup import RunningStage, StageSetup
 from cpc_speech.training.stages import Stage
@@ -28,6 +30,7 @@ SECONDS_BETWEEN_EPOCHS = 30  # on a GPU, the least between checkpoints and histo
 VALIDATIONS_PER_STAGE = 10
 LONGEST_VALIDATION_GAP = 5000  # steps
 VALIDATION_SHARE = 0.05  # of the time, at most
+BYTES_PER_SAMPLE = 6  # of a loaded batch, with a teacher's frames
 FORWARD_SHARE = 0.4  # of a training step's time, which validating the same audio takes
 
 
@@ -39,9 +42,11 @@ class Trainer:
     meter: Meter
     intervals: Intervals
     workers: int
+    clock: Clock | None  # under a time limit
     threads: int = field(default_factory=torch.get_num_threads)  # replicas take them while they run
     rate: float = 0.0  # of the latest step
     clock_origin: float = 0.0  # when the run would have begun, had it never stopped
+    elapsed: float = 0.0  # since then, really
     saved_at: float = 0.0
     busy: float = 0.0  # seconds of steps since the last report
     waiting: float = 0.0  # the part of them spent waiting for data
@@ -107,7 +112,11 @@ class Trainer:
                 epochs_before = int(budget.epochs(state.progress))
                 self._step(replicas, batches)
                 clock = time.monotonic() - self.clock_origin if ranks.rank == 0 else 0
-                signal, state.progress.seconds = ranks.agree(stop.number, clock)
+                signal, self.elapsed = ranks.agree(stop.number, clock)
+                if self.clock:
+                    self.clock.advance(state.progress, self.elapsed, running.portion)
+                else:
+                    state.progress.seconds = self.elapsed
                 epochs = int(budget.epochs(state.progress))
                 state.ends_epoch = epochs if epochs > epochs_before else 0
                 self._between_steps(monitor, stopping=bool(signal))
@@ -121,9 +130,16 @@ class Trainer:
     def _batches(self) -> Generator[Batch, None, None]:
         running = self.running
         planned = (running.batch_plan[number] for number in self._batch_numbers())
-        if not self.workers and not self._is_on_cuda:
+        workers = workers_that_fit(
+            self.workers, BYTES_PER_SAMPLE * self._batch_samples, own_place().local_size
+        )
+        if not workers and not self._is_on_cuda:
             return planned
-        return load_batches(running.reader, planned, self.workers, pin=self._is_on_cuda)
+        return load_batches(running.reader, planned, workers, pin=self._is_on_cuda)
+
+    @property
+    def _batch_samples(self) -> int:
+        return max(size * samples for samples, size in self.state.batch_sizes.items())
 
     @property
     def _is_on_cuda(self) -> bool:
@@ -148,6 +164,7 @@ class Trainer:
         self.meter.add(stepped.outcome, stepped.windows, stepped.problems)
         self.waiting += stepped.waited
         progress.step += 1
+        progress.steps_by_stage[stage.name] = progress.steps_by_stage.get(stage.name, 0) + 1
         progress.batches += running.budget.batches_per_step
         self.busy += time.monotonic() - began
 
@@ -162,10 +179,11 @@ class Trainer:
             return progress.step > 1
         # Counted in audio and not by the clock, so that a resumed run validates at the same steps.
         # Accumulated batches are left out, so that a process with two validates when two ranks with one do.
-        batch_samples = max(size * samples for samples, size in self.state.batch_sizes.items())
-        steps_of_audio = self.running.validator.samples(self.running.stepper.objective) / batch_samples
-        # Replicas shorten a step, but not a validation.
-        shortest_gap = FORWARD_SHARE * steps_of_audio * self.running.replicas / VALIDATION_SHARE
+        running = self.running
+        steps_of_audio = (
+            running.validator.samples(running.stepper.objective, running.replicas) / self._batch_samples
+        )
+        shortest_gap = FORWARD_SHARE * steps_of_audio / VALIDATION_SHARE
         left = self._steps_left_in_stage()
         tenth = min((progress.steps_in_stage + left) / VALIDATIONS_PER_STAGE, LONGEST_VALIDATION_GAP)
         gap = max(shortest_gap, tenth)
@@ -174,7 +192,7 @@ class Trainer:
     def _between_steps(self, monitor: Monitor | None, stopping: bool) -> None:
         progress = self.state.progress
         intervals = self.intervals
-        unsaved_seconds = progress.seconds - self.saved_at
+        unsaved_seconds = self.elapsed - self.saved_at
         on_cpu = self.setup.hardware.device.type == "cpu"
         ends_epoch = self.state.ends_epoch and (on_cpu or unsaved_seconds >= SECONDS_BETWEEN_EPOCHS)
         is_overdue = unsaved_seconds >= 60 * (intervals.checkpoint_minutes or math.inf)
@@ -193,7 +211,7 @@ class Trainer:
         if report:
             self._report(monitor)
         if save or is_over:
-            self.saved_at = progress.seconds
+            self.saved_at = self.elapsed
         if not monitor or not self._steps_left():
             return
         monitor.display.advance(progress.step, self._steps_left())

@@ -53,6 +53,19 @@ def has_unusable_gpu() -> bool:
     return False
 
 
+def _check_kernels(device: torch.device) -> None:
+    """A card that is too old or too new for the wheel counts as available, and fails at its first kernel."""
+    try:
+        torch.ones(1, device=device).item()
+    except RuntimeError as error:
+        if "no kernel image" not in str(error):
+            raise
+        raise InputError(
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. Install "
+            "builds of torch and torchaudio for a CUDA version that supports it, or set device=cpu"
+        ) from None
+
+
 def choose_hardware(
     device: str, precision: str = "fp32", local_rank: int = 0, graphs: bool = False
 ) -> Hardware:
@@ -61,7 +74,7 @@ def choose_hardware(
         if not available["cuda"] and has_unusable_gpu():
             raise InputError(
                 f"this machine has an NVIDIA GPU that PyTorch {torch.__version__} cannot use. Install "
-                "a build that suits its driver, or set device=cpu"
+                f"builds of torch and torchaudio that suit its driver, or set device=cpu"
             )
         device = "cuda" if available["cuda"] else "cpu"
     if not available[device]:
@@ -73,6 +86,7 @@ def choose_hardware(
     if local_rank >= torch.cuda.device_count():
         raise InputError(f"there are more processes on this node than GPUs ({torch.cuda.device_count()})")
     torch.cuda.set_device(local_rank)
+    _check_kernels(torch.device("cuda", local_rank))
     if graphs:
         torch.cuda.set_stream(torch.cuda.Stream())  # CUDA graphs cannot be captured on the default one
     fastest = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"

@@ -4,7 +4,6 @@ A frame that repeats the one before is kept once. Models of 50 frames a second r
 """
 
 import threading
-from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -36,34 +35,31 @@ class FrameStore:
         self.is_new: dict[int, np.ndarray] = {}  # for each item, of its frames after the first
         self.position_lock = threading.Lock()
 
-    def write(self, items: np.ndarray, blocks: Iterator[np.ndarray]) -> None:
-        """The items of one utterance, from its frames."""
-        first = self.first[items]
-        end = self.end[items]
-        wanted = covered(first, end)
-        utterance_offset = self.file.tell()
-        is_new = self._write_distinct(wanted, blocks)
-        places = np.searchsorted(wanted, first)
-        self.offset[items] = utterance_offset + self.frame_bytes * (is_new.cumsum()[places] - 1)
-        for item, place, length in zip(items.tolist(), places.tolist(), (end - first).tolist(), strict=True):
-            self.is_new[item] = is_new[place + 1 : place + length]
+    def write(self, items: np.ndarray, block: np.ndarray, start: int) -> None:
+        """The frames of one utterance's items that lie in a block, which begins at its frame `start`."""
+        if not start:
+            self._wanted = covered(self.first[items], self.end[items])
+            self._utterance_offset = self.file.tell()
+            self._written: list[np.ndarray] = []
+        rows = self._wanted[(self._wanted >= start) & (self._wanted < start + len(block))] - start
+        differs = np.append(True, (block[1:] != block[:-1]).any(1))[rows]
+        follows_gap = np.diff(rows, prepend=-2) > 1
+        is_new = differs | follows_gap
+        frames = block[rows[is_new]]
+        frames /= np.sqrt(np.einsum("td,td->t", frames, frames))[:, None] + 1e-12
+        self.file.write(frames.data)
+        self._written.append(is_new)
 
-    def _write_distinct(self, wanted: np.ndarray, blocks: Iterator[np.ndarray]) -> np.ndarray:
-        """Write the `wanted` frames, except for repeats. Returns which of them were written."""
-        written = []
-        block_start = 0
-        for block in blocks:
-            rows = wanted[(wanted >= block_start) & (wanted < block_start + len(block))] - block_start
-            differs = np.append(True, (block[1:] != block[:-1]).any(1))[rows]
-            follows_gap = np.diff(rows, prepend=-2) > 1
-            is_new = differs | follows_gap
-            frames = block[rows[is_new]]
-            frames /= np.sqrt(np.einsum("td,td->t", frames, frames))[:, None] + 1e-12
-            self.file.write(frames.data)
-            written.append(is_new)
-            block_start += len(block)
+    def end_utterance(self, items: np.ndarray) -> None:
+        """Its items can be read from now on."""
         self.file.flush()
-        return np.concatenate(written)
+        first = self.first[items]
+        lengths = self.end[items] - first
+        is_new = np.concatenate(self._written)
+        places = np.searchsorted(self._wanted, first)
+        self.offset[items] = self._utterance_offset + self.frame_bytes * (is_new.cumsum()[places] - 1)
+        for item, place, length in zip(items.tolist(), places.tolist(), lengths.tolist(), strict=True):
+            self.is_new[item] = is_new[place + 1 : place + length]
 
     def has(self, items: np.ndarray) -> np.ndarray:
         return self.offset[items] >= 0

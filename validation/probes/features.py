@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import IO
 
 import numpy as np
 
@@ -17,13 +18,22 @@ class Features:
     frames: np.ndarray
     pooled: np.ndarray
 
+    def columns(self, chosen: slice) -> "Features":
+        return Features(np.array(self.frames[:, chosen]), np.array(self.pooled[:, chosen]))
+
 
 def compute_features(
-    source: FeatureSource, table: Table, wanted: list[np.ndarray], bad_files: BadFiles
+    source: FeatureSource,
+    table: Table,
+    wanted: list[np.ndarray],
+    bad_files: BadFiles,
+    scratch: IO[bytes] | None = None,
 ) -> Features:
-    """`wanted` has, for each utterance, the numbers of the frames to keep."""
+    """`wanted` has, for each utterance, the numbers of the frames to keep. A file `scratch` can hold them."""
     ends = np.cumsum([len(frames) for frames in wanted])
-    frames = np.full((ends[-1], source.dim), np.nan, np.float32)
+    shape = (ends[-1], source.dim)
+    frames = np.memmap(scratch, np.float32, "w+", shape=shape) if scratch else np.empty(shape, np.float32)
+    frames[:] = np.nan
     pooled = np.full((len(table), source.dim), np.nan, np.float32)
 
     def pick(row: int, blocks: Iterator[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

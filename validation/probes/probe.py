@@ -1,6 +1,8 @@
 """What a linear classifier finds in a model's features, beside baselines."""
 
 import logging
+import shutil
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +26,7 @@ from cpc_speech.validation.probes.tasks import plan_tasks
 from cpc_speech.validation.probes.verification import make_trials, read_trials
 from cpc_speech.validation.sources.base import FeatureSource, sampled_frames
 from cpc_speech.validation.sources.baselines import LogMelFeatures
+from cpc_speech.validation.sources.layers import JoinedLayers, OneLayer
 from cpc_speech.validation.sources.network import NetworkSource
 
 log = logging.getLogger("cpc")
@@ -58,6 +61,7 @@ class Probes:
         settings = settings or ProbeSettings()
         self.corpus = corpus
         self.settings = settings
+        self.joined: dict[JoinedLayers, Features] = {}  # the latest layers that were computed together
         table = corpus.table
         self.wanted = sampled_frames(table, settings.max_frames)
         self.tasks = plan_tasks(table, self.wanted, phones, settings, label)
@@ -119,7 +123,22 @@ class Probes:
         return scores
 
     def _features(self, source: FeatureSource) -> Features:
-        return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files)
+        if not isinstance(source, OneLayer):
+            return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files)
+        if source.joined not in self.joined:
+            self.joined.clear()
+            self.joined[source.joined] = self._features_on_disk(source.joined.source)
+        return self.joined[source.joined].columns(source.columns)
+
+    def _features_on_disk(self, source: FeatureSource) -> Features:
+        self.cache.mkdir(parents=True, exist_ok=True)
+        needed = sum(map(len, self.wanted)) * source.dim * np.dtype(np.float32).itemsize
+        if needed > shutil.disk_usage(self.cache).free:
+            raise InputError(
+                f"probe needs {needed / 1e9:.1f} GB in {self.cache}, more than is free. Set data.cache_dir"
+            )
+        with tempfile.TemporaryFile(dir=self.cache) as scratch:  # its mapping outlives it
+            return compute_features(source, self.corpus.table, self.wanted, self.corpus.bad_files, scratch)
 
     def _draw_speakers(self, features: Features) -> np.ndarray:
         speakers = self.corpus.table.speaker

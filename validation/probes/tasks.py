@@ -10,7 +10,7 @@ from cpc_speech.data.phones import UNLABELLED, Alignments
 from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.settings import FRAME
-from cpc_speech.validation.probes.bootstrap import Score, with_interval
+from cpc_speech.validation.bootstrap import Score, with_interval
 from cpc_speech.validation.probes.features import Features, utterance_of_frames
 from cpc_speech.validation.probes.linear import classify
 from cpc_speech.validation.probes.splits import (
@@ -77,10 +77,8 @@ def plan_tasks(
         utterance = np.arange(len(table)) if pooled else of_frame
         if settings.shuffle_labels:
             labels = np.random.default_rng(0).permutation(labels)
-        fit = split.fit[utterance] & (labels != UNLABELLED)
-        test = split.test[utterance] & (labels != UNLABELLED)
-        if len(np.unique(labels[fit])) > 1 and test.any():
-            tasks[name] = Task(pooled, utterance, labels, names, fit, test)
+        if task := _task(pooled, utterance, labels, names, split):
+            tasks[name] = task
         else:
             log.info("No %s probe: it needs two labels to fit on, and held-out examples of them.", name)
 
@@ -106,6 +104,21 @@ def plan_tasks(
         labels, classes = _column_labels(table, label, new_speakers)
         add("label", labels, classes, new_speakers, pooled=True)
     return tasks
+
+
+def plan_phone_task(table: Table, wanted: list[np.ndarray], phones: Alignments) -> Task | None:
+    """The phone probe alone, if the corpus allows it."""
+    labels = _phone_labels(table, wanted, phones)
+    return _task(False, utterance_of_frames(wanted), labels, phones.names, split_by_speaker(table))
+
+
+def _task(
+    pooled: bool, utterance: np.ndarray, labels: np.ndarray, names: list[str], split: Split
+) -> Task | None:
+    fit = split.fit[utterance] & (labels != UNLABELLED)
+    test = split.test[utterance] & (labels != UNLABELLED)
+    is_possible = len(np.unique(labels[fit])) > 1 and test.any()
+    return Task(pooled, utterance, labels, names, fit, test) if is_possible else None
 
 
 def _phone_labels(table: Table, wanted: list[np.ndarray], phones: Alignments) -> np.ndarray:

@@ -13,7 +13,7 @@ from cpc_speech.data.sources.formats.records import read_records
 from cpc_speech.data.sources.names import UtteranceNames
 from cpc_speech.data.table import Table, number_texts
 from cpc_speech.model.errors import InputError
-from cpc_speech.validation.probes.bootstrap import Score, with_interval
+from cpc_speech.validation.bootstrap import Score, with_interval
 
 log = logging.getLogger("cpc")
 

@@ -81,13 +81,18 @@ class FeatureSource:
             raise InputError(f"the features of {name} are not finite, or not {self.dim} wide")
         return frames
 
+    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+        """An utterance's frames at 100 a second. A source may give those of long audio in several blocks."""
+        return iter(
+            [self._every_10_ms(self.read_checked(table, row), int(table.end[row] - table.start[row]))]
+        )
+
     def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
         """Yield `row, use(row, blocks)` for each readable utterance. The blocks are its frames, in order."""
         with progress_bar(table) as bar:
-            for row, samples in enumerate(table.length):
+            for row in range(len(table)):
                 try:
-                    frames = self._every_10_ms(self.read_checked(table, row), samples)
-                    yield row, use(row, iter([frames]))
+                    yield row, use(row, self.blocks(table, row))
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
                 bar.update()

@@ -16,6 +16,7 @@ from cpc_speech.model.networks.base import Network
 from cpc_speech.model.settings import BASELINES, FRAME, MEL_REACH
 from cpc_speech.model.storage import digest
 from cpc_speech.validation.sources.base import FeatureSource, Result, Use
+from cpc_speech.validation.sources.layers import OneLayer
 from cpc_speech.validation.sources.network import NetworkSource
 
 CEPSTRA = 13
@@ -83,11 +84,14 @@ def baseline(name: str) -> NetworkSource:
 def baselines(source: FeatureSource, seed: int = 0) -> dict[str, FeatureSource]:
     """With the source's own network untrained, if it is one of ours."""
     found: dict[str, FeatureSource] = {name: baseline(name) for name in BASELINES}
+    layer = source.identity["layer"] if isinstance(source, OneLayer) else None
+    if isinstance(source, OneLayer):
+        source = source.joined.source
     if not isinstance(source, NetworkSource) or not isinstance(source.network, Network):
         return found
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         untrained = Model([source.network.untrained()]).eval()
-    twin = NetworkSource(untrained, source.layer)
-    twin.identity = {"name": "untrained", "sha256": digest(untrained), "layer": source.layer}
+    twin = NetworkSource(untrained, layer or source.layer)
+    twin.identity = {"name": "untrained", "sha256": digest(untrained), "layer": twin.layer}
     return {"untrained": twin, **found}

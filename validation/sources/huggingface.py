@@ -8,21 +8,23 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
+from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.features.inference import evaluating
-from cpc_speech.model.features.pieces import in_pieces
+from cpc_speech.model.features.pieces import cut, in_pieces, without_margins
 from cpc_speech.model.layers.blocks import layer_norm
 from cpc_speech.model.settings import SAMPLE_RATE
 from cpc_speech.model.storage import weights_digest
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.channels_last import keep_channels_last
 from cpc_speech.validation.sources.hf_encoders import WaveformEncoder, WhisperEncoder
+from cpc_speech.validation.sources.layers import JoinedLayers
 
 Encoder = WaveformEncoder | WhisperEncoder
 ENCODERS: tuple[type[Encoder], ...] = (WaveformEncoder, WhisperEncoder)
@@ -49,30 +51,35 @@ class HuggingFaceSource(FeatureSource):
 
     The last layer, which None stands for, is the encoder's output, after any final layer norm.
     Of several layers, each is layer-normalised and they are joined, from one pass over the audio.
+    `all` joins every layer as it is, for `every_layer`.
     The model computes in `dtype`; the features are float32 in any case.
     """
 
     def __init__(
         self,
         name: str,
-        layers: int | Sequence[int] | None = None,
+        layers: int | Sequence[int] | Literal["all"] | None = None,
         device: str | torch.device = "cpu",
         dtype: torch.dtype = torch.float32,
     ) -> None:
         if not find_spec("transformers"):
             raise InputError("checkpoint=hf:... needs the transformers package: pip install transformers")
-        wanted = [layers] if isinstance(layers, int) else sorted(set(layers or ()))
+        self.normalises = layers != "all"
+        wanted = [] if layers == "all" else [layers] if isinstance(layers, int) else sorted(set(layers or ()))
         on_cpu = torch.device(device).type == "cpu"
         attention = (
             "eager" if on_cpu and dtype == torch.bfloat16 else None
         )  # the fused kernel is slower there
         with _quietly():
             self.encoder, self.layer = _load(name, wanted[-1] if wanted else None, attention)
+        if layers == "all":
+            wanted = list(range(self.layer + 1))
         self.earlier_outputs = threading.local()
         self._listen_to(wanted[:-1], name)
         model = self.encoder.model
         self.dim = model.config.hidden_size * max(1, len(wanted))
         self.frame_rate = SAMPLE_RATE / self.encoder.hop
+        self.longest_piece = without_margins(self.encoder.longest_input, self.encoder.hop)
         self.identity = {"name": f"hf:{name}", "sha256": _digest(self.encoder, dtype), "layer": self.layer}
         if len(wanted) > 1:
             self.identity["layer"] = wanted
@@ -112,6 +119,24 @@ class HuggingFaceSource(FeatureSource):
         )
         return np.concatenate(list(pieces))
 
+    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+        samples = int(table.end[row] - table.start[row])
+        for piece in cut(samples, self.encoder.hop, self.longest_piece):
+            audio = table.read(row, piece.heard.start, piece.heard.stop - piece.heard.start)
+            frames = self._frames(audio)[piece.own_frames(self.encoder.hop)]
+            if not np.isfinite(frames).all():
+                raise InputError(f"the features of {table.id[row]} are not finite")
+            yield self._every_10_ms(frames, piece.own.stop - piece.own.start)
+
+    def every_layer(self) -> dict[str, FeatureSource]:
+        """By number, of a source that was opened with `all`."""
+        joined = JoinedLayers(self)
+        dim = self.encoder.model.config.hidden_size
+        return {
+            str(number): joined.add(dim, self.identity | {"layer": number})
+            for number in range(self.layer + 1)
+        }
+
     def _frames(self, audio: np.ndarray) -> np.ndarray:
         if not len(audio):
             return np.zeros((0, self.dim), np.float32)
@@ -119,7 +144,9 @@ class HuggingFaceSource(FeatureSource):
         with self.lock, evaluating(self.encoder.model):
             frames = self.encoder(np.asarray(audio, np.float32))
         if earlier:
-            frames = torch.cat([layer_norm(x.float()) for x in (*earlier, frames)], 1)
+            frames = torch.cat(
+                [layer_norm(x.float()) if self.normalises else x for x in (*earlier, frames)], 1
+            )
         count = math.ceil(len(audio) / self.encoder.hop)  # the rest are of padding
         return frames[:count].float().cpu().numpy()
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,9 +15,10 @@ from cpc_speech.model.errors import InputError
 from cpc_speech.model.features.extractor import Extractor
 from cpc_speech.model.features.pieces import LONGEST_PIECE
 from cpc_speech.model.features.streaming import BatchStream
-from cpc_speech.model.settings import FRAME, SAMPLE_RATE, Layer
+from cpc_speech.model.settings import ALL_LAYERS, FRAME, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
 from cpc_speech.validation.sources.base import FeatureSource, Result, Use, progress_bar
+from cpc_speech.validation.sources.layers import JoinedLayers
 from cpc_speech.validation.threads import map_in_threads, torch_threads
 
 # By row: its frames, what is wrong with it, or None if it is too long for its frames to be held.
@@ -54,15 +55,34 @@ class NetworkSource(FeatureSource):
                 "step": model.step,
                 "sha256": model.digest,
                 "layer": layer or self.layer,
+                "is_default_layer": (self.network, self.layer) == self.model.find(None),
                 "settings": {name: each.settings.model_dump() for name, each in model.model.networks.items()},
             }
+            if self.network.uses_bf16:
+                self.identity["precision"] = "bf16"
 
     def at(self, layer: str) -> Self:
         """Another layer of the same model."""
         other = type(self)(self.model, layer)
         other.seen = self.seen
-        other.identity = self.identity | {"layer": self.identity["layer"] and layer}
+        other.identity = self._identity_at(layer)
         return other
+
+    def _identity_at(self, layer: str) -> dict[str, Any]:
+        if not self.identity["layer"]:
+            return self.identity
+        return self.identity | {"layer": layer, "is_default_layer": layer == self.model.layers[0]}
+
+    def every_layer(self) -> dict[str, FeatureSource]:
+        """By name, from the input on. The layers of one network are computed together."""
+        found: dict[str, FeatureSource] = {}
+        for network in self.model.networks.values() if isinstance(self.model, Model) else [self.model]:
+            names = network.layers_by_depth
+            together = NetworkSource(network, ALL_LAYERS if len(names) > 1 else names[0])
+            together.seen = self.seen
+            joined = JoinedLayers(together)
+            found |= {name: joined.add(network.dim(name), self._identity_at(name)) for name in names}
+        return found
 
     def features(self, audio: np.ndarray) -> np.ndarray:
         return self.network.features(audio, layer=self.layer)
@@ -80,7 +100,7 @@ class NetworkSource(FeatureSource):
                     if isinstance(found, AudioError):
                         raise found
                     with torch_threads(threads) if found is None else nullcontext():
-                        result = use(row, self._blocks(table, row) if found is None else iter([found]))
+                        result = use(row, self.blocks(table, row) if found is None else iter([found]))
                     yield row, result
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
@@ -104,7 +124,7 @@ class NetworkSource(FeatureSource):
         found = {row: x[: length // FRAME] for row, x, length in zip(rows, frames, lengths, strict=True)}
         return found | unreadable
 
-    def _blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
         samples = int(table.end[row] - table.start[row])
         return self.network.blocks(
             lambda start, end: table.read(row, start, end - start), samples, self.layer

@@ -2,41 +2,65 @@
 
 import logging
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
-from tqdm import tqdm
+from torch import Tensor
 
 from cpc_speech.data.corpus import Corpus
 from cpc_speech.data.sources.columns import is_transcript_name
 from cpc_speech.data.system.files import atomic, read_lines
 from cpc_speech.data.system.locks import writing_to
-from cpc_speech.data.table import Table, hash_texts
-from cpc_speech.model.audio import AudioError
+from cpc_speech.data.table import Table
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.recogniser import Recogniser
 from cpc_speech.model.vocabulary import Vocabulary
-from cpc_speech.validation.threads import map_in_threads
+from cpc_speech.validation.transcription.corpus import (
+    are_among,
+    map_logits,
+    references_of,
+    times_of,
+    write_origins,
+)
+from cpc_speech.validation.transcription.timed_files import SYMBOLS, WORDS, write_ctm, write_textgrids
+from cpc_speech.validation.transcription.times import Timed
 
 log = logging.getLogger("cpc")
 
 PREDICTIONS = "predictions.tsv"
-ORIGINS = ".predicted.npy"  # for each of its lines, a hash of the audio's path and one of its content
+ORIGINS = ".predicted.npy"
 MAX_NAMED = 10
 
 
-def write_predictions(model: Recogniser, corpus: Corpus, folder: str | Path) -> dict[str, tuple[int, int]]:
-    """Writes `predictions.tsv`. Returns the edits and the references' length, where there are references."""
+def write_predictions(
+    model: Recogniser, corpus: Corpus, folder: str | Path, textgrids: bool = False
+) -> dict[str, tuple[int, int]]:
+    """Writes `predictions.tsv`, and for transcripts `words.ctm`.
+
+    Returns the edits and the references' length, where there are references.
+    """
     out = Path(folder)
     table = corpus.table
+    if textgrids and not model.head.is_ctc:
+        raise InputError("textgrids needs a model that transcribes, and this one was fine-tuned on classes")
+
+    def predict(row: int, logits: Tensor) -> tuple[str, Timed | None]:
+        text = model.head.decode(logits)
+        if not model.head.is_ctc:
+            return text, None
+        timed = times_of(logits.argmax(1), logits, model, int(table.end[row] - table.start[row]))
+        return text, timed if textgrids else timed._replace(symbols=[])
+
     with writing_to(out):
-        _refuse_another_corpus(out, table)
-        predictions = _predict_all(model, corpus)
+        _refuse_other_results(out, table)
+        results = map_logits(model, corpus, list(range(len(table))), predict)
+        predictions = {row: text for row, (text, _) in results.items()}
         with atomic(out / PREDICTIONS) as file:
             file.writelines(f"{table.id[row]}\t{text}\n".encode() for row, text in predictions.items())
-        with atomic(out / ORIGINS) as file:
-            np.save(file, _origins(table)[list(predictions)])
+        write_origins(out / ORIGINS, table[list(predictions)])
+        if timed := {row: each for row, (_, each) in results.items() if each}:
+            write_ctm(out / WORDS, table, {row: each.words for row, each in timed.items()})
+        if textgrids:
+            write_textgrids(out / "textgrids", table, timed)
 
     empty = sum(not model.vocabulary.split(text) for text in predictions.values())
     if 2 * empty > len(predictions):
@@ -48,61 +72,24 @@ def write_predictions(model: Recogniser, corpus: Corpus, folder: str | Path) -> 
     return _score(model.vocabulary, predictions, corpus)
 
 
-def _predict_all(model: Recogniser, corpus: Corpus) -> dict[int, str]:
-    """By row of the table, without the rows whose audio turns out to be bad."""
-    table = corpus.table
-
-    def predict(row: int) -> str | AudioError:
-        try:
-            return model.predict(table.read(row))
-        except AudioError as error:
-            return error
-
-    predictions = {}
-    with map_in_threads(model, predict, range(len(table))) as results:
-        bar = tqdm(results, "Predicting", len(table), leave=False, unit="utterance", delay=1, disable=None)
-        for row, result in enumerate(bar):
-            if isinstance(result, AudioError):
-                corpus.bad_files.add({table.file[row]: result.reason})
-            else:
-                predictions[row] = result
-    return predictions
-
-
-def _origins(table: Table) -> np.ndarray:
-    return np.stack([hash_texts(table.file), table.keys()], 1)
-
-
-def _refuse_another_corpus(out: Path, table: Table) -> None:
-    """Predictions are replaced only by those of the same utterances, which may have moved or been edited."""
-    if not (out / PREDICTIONS).exists():
+def _refuse_other_results(out: Path, table: Table) -> None:
+    """Predictions are replaced only by those of the same utterances."""
+    has_predictions = (out / PREDICTIONS).exists()
+    has_times = (out / WORDS).exists() or (out / "textgrids").exists()
+    if (out / SYMBOLS).exists() or (has_times and not has_predictions):
+        raise InputError(f"{out} holds times that predict did not write: choose another out")
+    if not has_predictions:
         return
     ids = {line.partition("\t")[0] for line in read_lines(out / PREDICTIONS) if line.strip()}
-    is_same = ids <= set(table.id.tolist())
-    with suppress(OSError, ValueError, EOFError):  # without the origins, the ids have to do
-        before, now = np.load(out / ORIGINS), _origins(table)
-        has_same_path = np.isin(before[:, 0], now[:, 0])
-        has_same_content = np.isin(before[:, 1], now[:, 1])
-        is_same = is_same and bool((has_same_path | has_same_content).all())
-    if not is_same:
+    if not (ids <= set(table.id.tolist()) and are_among(out / ORIGINS, table)):
         raise InputError(
             f"{out / PREDICTIONS} holds predictions for audio that is not in this corpus: "
             "choose another out, or delete that file"
         )
 
 
-def _references(vocabulary: Vocabulary, table: Table) -> np.ndarray | None:
-    """Corpora name their transcripts differently, so `text` stands in for the name that the model knows."""
-    columns = ("speaker", "recording", *table.label_names)
-    if vocabulary.label in columns:
-        return table.labels(vocabulary.label)
-    if is_transcript_name(vocabulary.label) and "text" in columns:
-        return table.labels("text")
-    return None
-
-
 def _score(vocabulary: Vocabulary, predictions: dict[int, str], corpus: Corpus) -> dict[str, tuple[int, int]]:
-    references = _references(vocabulary, corpus.table)
+    references = references_of(vocabulary, corpus.table)
     if references is None:
         hint = (
             " data.transcripts or data.text_column gives one." if is_transcript_name(vocabulary.label) else ""
