@@ -3,16 +3,19 @@
 import torch
 from torch import Tensor
 
+from cpc_speech.model.layers.products import linear
+
 CELLS_AT_ONCE = 4_000_000
 
 
 def nearest(x: Tensor, centroids: Tensor) -> Tensor:
     """The number of each row's nearest centroid."""
     squared_norms = centroids.square().sum(1)
+    slopes = -2 * centroids
     labels = []
     for rows in x.split(max(1, CELLS_AT_ONCE // len(centroids))):
         # Squared distances, less each row's own norm, which is the same for all centroids.
-        distances = torch.addmm(squared_norms, rows, centroids.T, alpha=-2)
+        distances = linear(rows, slopes, squared_norms)
         labels.append(distances.min(1).indices)
     return torch.cat(labels)
 

@@ -12,6 +12,7 @@ from cpc_speech.model.features.pieces import in_pieces
 from cpc_speech.model.layers.blocks import Blocks, layer_norm
 from cpc_speech.model.layers.dropout import dropout
 from cpc_speech.model.layers.masks import draw_time_mask, masked_mean, padding_mask_of
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.objectives.settings import FinetuneSettings
 from cpc_speech.model.settings import SAMPLE_RATE
@@ -26,9 +27,9 @@ class LabelHead(nn.Module):
         self.settings = settings
         self.vocabulary = vocabulary
         self.is_ctc = vocabulary.kind != "classes"
-        self.project = nn.Linear(hidden_dim, settings.width)
+        self.project = Linear(hidden_dim, settings.width)
         self.blocks = Blocks(settings.width, settings.layers, settings.dropout)
-        self.output = nn.Linear(settings.width, len(vocabulary.symbols) + int(self.is_ctc))
+        self.output = Linear(settings.width, len(vocabulary.symbols) + int(self.is_ctc))
 
     def forward(self, hidden: Tensor, padding_mask: Tensor) -> Tensor:
         """Logits, `[batch, positions, outputs]`. For classes there is one position."""

@@ -14,6 +14,8 @@ from cpc_speech.model.features.pieces import cut, in_pieces
 from cpc_speech.model.features.streaming import BatchStream, Stream
 from cpc_speech.model.settings import ALL_LAYERS, FRAME, SAMPLE_RATE, Layer, round_up
 
+BF16_LENGTHS = 32 * FRAME  # are multiples of this, since oneDNN plans its kernels anew for each
+
 
 class Extractor(nn.Module):
     """Audio to frames. A subclass overrides `frames`, or `next_frames` if it can stream."""
@@ -88,8 +90,11 @@ class Extractor(nn.Module):
         """One recording's features, a piece at a time. `read` gives its samples from a start to an end."""
 
         def work(piece: np.ndarray) -> np.ndarray:
+            audio = torch.tensor(piece, device=self.device)[None]
+            if self.uses_bf16:
+                audio = F.pad(audio, (0, -len(piece) % BF16_LENGTHS))
             with evaluating(self):
-                return finite_array(self.in_one_pass(torch.tensor(piece, device=self.device)[None], layer)[0])
+                return finite_array(self.in_one_pass(audio, layer)[0, : len(piece) // FRAME])
 
         if not self.streams:
             yield from in_pieces(work, read, samples, self.hop, FRAME)

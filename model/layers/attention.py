@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.settings import HEADS
 
 LARGEST_PENALTY = 30  # attention weights too small for a normal number slow a CPU down
@@ -42,8 +43,8 @@ class UtteranceAttention(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         inner = len(self.SLOPES) * self.HEAD_WIDTH
-        self.qkv = nn.Linear(width, 3 * inner, bias=False)
-        self.output = nn.Linear(inner, width, bias=False)
+        self.qkv = Linear(width, 3 * inner, bias=False)
+        self.output = Linear(inner, width, bias=False)
         self.register_buffer("slopes", torch.tensor(self.SLOPES), persistent=False)
 
     def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
@@ -62,11 +63,11 @@ class SpanAttentionLayer(nn.Module):
         super().__init__()
         self.span = span
         self.norm = nn.LayerNorm(dim)
-        self.query = nn.Linear(dim, dim)
-        self.key_value = nn.Linear(dim, 2 * dim)
-        self.output = nn.Linear(dim, dim)
+        self.query = Linear(dim, dim)
+        self.key_value = Linear(dim, 2 * dim)
+        self.output = Linear(dim, dim)
         self.feedforward = nn.Sequential(
-            nn.LayerNorm(dim), nn.Linear(dim, 2 * dim), nn.ReLU(), nn.Linear(2 * dim, dim)
+            nn.LayerNorm(dim), Linear(dim, 2 * dim), nn.ReLU(), Linear(2 * dim, dim)
         )
         # A block's queries see its own keys and those of the block before.
         distance = torch.arange(span, 2 * span)[:, None] - torch.arange(2 * span)

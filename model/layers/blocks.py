@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from cpc_speech.model.layers.attention import UtteranceAttention
 from cpc_speech.model.layers.convolution import convolve
 from cpc_speech.model.layers.dropout import dropout
+from cpc_speech.model.layers.products import Linear
 
 DILATIONS = (1, 2, 4)
 FIRST_GAIN = 0.3  # a new block starts close to the identity
@@ -22,8 +23,8 @@ class Block(nn.Module):
     def __init__(self, width: int, number: int) -> None:
         super().__init__()
         self.dilation = DILATIONS[number % len(DILATIONS)]
-        self.taps = nn.Linear(3 * width, width)
-        self.output = nn.Linear(width, width, bias=False)
+        self.taps = Linear(3 * width, width)
+        self.output = Linear(width, width, bias=False)
         self.output.weight.data *= FIRST_GAIN
 
     def forward(self, x: Tensor, padding: int = 0) -> Tensor:

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cpc_speech.model.layers.attention import SpanAttentionLayer
 from cpc_speech.model.layers.blocks import Block, layer_norm
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.networks.settings import CPCSettings
 
 State = Any
@@ -63,7 +64,7 @@ class Average(nn.Module):
         super().__init__()
         self.dim = settings.context_dim
         self.span = settings.span
-        self.reduce = nn.Linear(settings.width, self.dim)
+        self.reduce = Linear(settings.width, self.dim)
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
         joined = self.reduce(z) if state is None else torch.cat([state, self.reduce(z)], 1)
@@ -79,7 +80,7 @@ class Convolution(nn.Module):
     def __init__(self, settings: CPCSettings) -> None:
         super().__init__()
         self.dim = settings.context_dim
-        self.input = nn.Linear(settings.width, self.dim)
+        self.input = Linear(settings.width, self.dim)
         self.blocks = nn.ModuleList(Block(self.dim, number) for number in range(settings.context_layers))
 
     def forward(self, z: Tensor, state: State) -> tuple[Tensor, State]:
@@ -99,7 +100,7 @@ class Transformer(nn.Module):
     def __init__(self, settings: CPCSettings) -> None:
         super().__init__()
         self.dim = settings.context_dim
-        self.input = nn.Linear(settings.width, self.dim)
+        self.input = Linear(settings.width, self.dim)
         self.norm = nn.LayerNorm(self.dim)
         self.layers = nn.ModuleList(
             SpanAttentionLayer(self.dim, settings.span) for _ in range(settings.context_layers)

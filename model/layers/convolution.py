@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cpc_speech.model.layers.products import linear
 from cpc_speech.model.layers.winograd import ReluConv
 
 FEW_MULTIPLICATIONS = 400_000_000
@@ -18,7 +19,7 @@ def convolve(
         x = F.pad(x, (0, 0, padding, padding))
         span = (weight.shape[1] - 1) * dilation
         taps = [x[:, at : at - span or None : stride] for at in range(0, span + 1, dilation)]
-        return F.linear(torch.cat(taps, 2), weight.flatten(1), bias)
+        return linear(torch.cat(taps, 2), weight.flatten(1), bias)
     # As an image, so that the channels can stay last.
     image = x[:, None].permute(0, 3, 1, 2)
     kernel = weight[:, None].permute(0, 3, 1, 2)

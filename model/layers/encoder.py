@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from cpc_speech.model.layers.convolution import StridedConv
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.networks.settings import CPCSettings
 
 
@@ -16,7 +17,7 @@ class Encoder(nn.Module):
             StridedConv(width if index else inputs, width, stride, first=not index)
             for index, stride in enumerate(settings.strides)
         )
-        self.layers.extend(nn.Linear(width, width) for _ in range(settings.frame_layers))
+        self.layers.extend(Linear(width, width) for _ in range(settings.frame_layers))
         self.norms = nn.ModuleList(
             nn.LayerNorm(width) if settings.norm else nn.Identity() for _ in self.layers
         )

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from cpc_speech.model.errors import InputError
 from cpc_speech.model.layers.blocks import Block, layer_norm
 from cpc_speech.model.layers.dropout import dropout
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.objectives.settings import LossSettings
 from cpc_speech.model.settings import HEADS
 
@@ -20,7 +21,7 @@ class LinearPredictor(nn.Module):
         super().__init__()
         self.steps = settings.steps
         self.rate = 0.0 if "transformer" in settings.predictor else settings.dropout
-        self.maps = nn.Linear(dim, settings.steps * target_dim, bias=False)
+        self.maps = Linear(dim, settings.steps * target_dim, bias=False)
 
     def forward(self, context: Tensor) -> Tensor:
         predictions = self.maps(dropout(context, self.rate, self.training))

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cpc_speech.model.layers.products import linear, prefers_onednn, transposed_product
+
 
 def _two_taps(
     x: Tensor, a: Tensor, b: Tensor, both: Tensor, bias: Tensor | None
@@ -21,6 +23,11 @@ def _two_taps(
     before = x[:-1:2] - middle
     after = x[2::2] - middle
     y = x.new_empty(len(x) - 1, a.shape[1])
+    if prefers_onednn(middle, a.shape[1]):  # which cannot add to an output
+        shared = linear(middle, both.T, bias)
+        torch.add(shared, linear(before, a.T), out=y[::2])
+        torch.add(shared, linear(after, b.T), out=y[1::2])
+        return y, before, after
     if bias is None:
         torch.mm(middle, both, out=y[::2])
     else:
@@ -68,6 +75,7 @@ class ReluConv(torch.autograd.Function):
         d_x = _two_taps(d_y, b, a, both, None)[0].view(batch, -1, inputs)[:, ctx.start : ctx.start + time]
         even, odd = d_y[1::2], d_y[2::2]
         pairs = even + odd
-        d_weight = torch.stack([even.T @ before, odd.T @ after], 1).float().add_((pairs.T @ middle)[:, None])
+        d_taps = [transposed_product(even, before), transposed_product(odd, after)]
+        d_weight = torch.stack(d_taps, 1).float().add_(transposed_product(pairs, middle)[:, None])
         d_x = torch.ops.aten.threshold_backward(d_x, rectified, 0)
         return d_x, d_weight.view(outputs, -1, inputs), pairs.sum(0).float()

@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from cpc_speech.model.layers.blocks import Blocks, layer_norm
 from cpc_speech.model.layers.convolution import StridedConv
 from cpc_speech.model.layers.masks import FrameMasks, frame_masks, standardise
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.layers.spectrum import NormalisedCepstra, Perturbation, Spectrogram
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.networks.settings import StudentSettings
@@ -39,7 +40,7 @@ class Student(Network):
         self.spectrogram = Spectrogram(remove_offset=settings.normalise_over == "speech")
         self.cepstra = NormalisedCepstra(settings.cepstra)
         self.input = StridedConv(settings.cepstra, settings.width, settings.stride, first=True)
-        self.project = nn.Linear(settings.width, settings.width)
+        self.project = Linear(settings.width, settings.width)
         self.body = self.make_body(settings)
         # `student.0` is the input of the blocks, and `student.N` the output of the Nth.
         states = len(self.body.blocks) + 1 if isinstance(self.body, Blocks) else 0
@@ -54,7 +55,7 @@ class Student(Network):
 
     def add_head(self, kind: HeadKind, outputs: int) -> nn.Linear:
         """A new one, in place of any that it has."""
-        self.head = nn.Linear(self.settings.width, outputs).to(self.device)
+        self.head = Linear(self.settings.width, outputs).to(self.device)
         self.head_kind = kind
         self.layers = ("phones",)
         self.inner_layers = (*self.numbered_layers, "student")

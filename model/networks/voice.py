@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from cpc_speech.model.features.extractor import repeat_frames
 from cpc_speech.model.layers.blocks import Blocks, layer_norm
 from cpc_speech.model.layers.masks import FrameMasks, frame_masks
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.layers.spectrum import Filterbank, Spectrogram, mean_normalised_log
 from cpc_speech.model.layers.supervector import Speech, Supervector
 from cpc_speech.model.networks.base import Network
@@ -30,10 +31,10 @@ class SpeakerEncoder(nn.Module):
     def __init__(self, settings: VoiceSettings, body: nn.Module) -> None:
         super().__init__()
         self.filterbank = Filterbank(BANDS, 20, 7600)
-        self.input = nn.Linear(BANDS, settings.width)
+        self.input = Linear(BANDS, settings.width)
         self.body = body
-        self.expand = nn.Linear(settings.width, EXPANSION * settings.width)
-        self.head = nn.Linear(2 * EXPANSION * settings.width, settings.embedding_dim)
+        self.expand = Linear(settings.width, EXPANSION * settings.width)
+        self.head = Linear(2 * EXPANSION * settings.width, settings.embedding_dim)
 
     def activations(self, mels: Tensor, masks: FrameMasks) -> Tensor:
         """`[batch, positions, channels]`, from mel energies."""

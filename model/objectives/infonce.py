@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from cpc_speech.model.layers.predictors import PREDICTORS
+from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.networks.cpc import CPC
 from cpc_speech.model.objectives.base import Inputs, Objective, ParameterGroup, Totals, mean, total
 from cpc_speech.model.objectives.settings import LossSettings
@@ -44,7 +45,7 @@ class InfoNCE(nn.Module):
         assert isinstance(settings.offset, int), "resolved by LossSettings.branches"
         self.settings = settings
         self.nearest = settings.offset + 1  # positions from a context to its first target
-        self.project = nn.Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
+        self.project = Linear(width, settings.target_dim) if settings.target_dim else nn.Identity()
         self.predictor = PREDICTORS[settings.predictor](context_dim, settings.target_dim or width, settings)
 
     def score(self, predictions: Tensor, targets: Tensor) -> Tensor:

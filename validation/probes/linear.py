@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import trange
 
+from cpc_speech.model.layers.products import linear, transposed_product
+
 RIDGE = 1e-4
 BATCH = 512
 EPOCHS = 8
@@ -23,7 +25,7 @@ def whitener(x: Tensor) -> tuple[Tensor, Tensor]:
     covariance = torch.zeros(x.shape[1], x.shape[1], dtype=torch.float64)
     for part in x.split(8192):  # so that `x` is never copied whole
         centred = part - mean
-        covariance += centred.T @ centred
+        covariance += transposed_product(centred, centred)
     covariance /= max(1, len(x) - 1)
     scale = 1 / (covariance.diagonal().sqrt() + 1e-6)
     variances, axes = torch.linalg.eigh(covariance * scale * scale[:, None])
@@ -34,10 +36,11 @@ def classify(train: np.ndarray, labels: np.ndarray, test: np.ndarray) -> np.ndar
     """Fit multinomial logistic regression on `train`, by SGD, and return its labels for `test`."""
     classes, numbers = np.unique(labels, return_inverse=True)
     mean, matrix = whitener(torch.from_numpy(train))
+    axes = matrix.T.contiguous()
 
     def whitened(x: np.ndarray) -> Tensor:
         """With a last column of ones, whose weight is the bias."""
-        return F.pad((torch.from_numpy(x) - mean) @ matrix, (0, 1), value=1)
+        return F.pad(linear(torch.from_numpy(x) - mean, axes), (0, 1), value=1)
 
     shuffled = np.random.default_rng(0).permutation(len(train))
     batches = [(whitened(train[rows]), torch.from_numpy(numbers[rows])) for rows in _in_batches(shuffled)]

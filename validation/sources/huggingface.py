@@ -22,7 +22,7 @@ from cpc_speech.model.layers.blocks import layer_norm
 from cpc_speech.model.settings import SAMPLE_RATE
 from cpc_speech.model.storage import weights_digest
 from cpc_speech.validation.sources.base import FeatureSource
-from cpc_speech.validation.sources.channels_last import keep_channels_last
+from cpc_speech.validation.sources.fast_layers import speed_up_for_cpu
 from cpc_speech.validation.sources.hf_encoders import WaveformEncoder, WhisperEncoder
 from cpc_speech.validation.sources.layers import JoinedLayers
 
@@ -89,7 +89,7 @@ class HuggingFaceSource(FeatureSource):
                 parametrize.remove_parametrizations(module, "weight")
         model.to(device, dtype)
         if on_cpu:
-            keep_channels_last(model)
+            speed_up_for_cpu(model)
 
         # A conformer caches its positions in the model, and on a GPU `evaluating` sets global flags.
         shares_state = model.config.model_type == "wav2vec2-conformer" or model.device.type == "cuda"

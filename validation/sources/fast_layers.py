@@ -1,11 +1,14 @@
-"""Another library's 1-D convolutions, made to keep their channels last in memory, where a CPU is fastest.
+"""Another library's layers, exchanged for ones that give the same results sooner on a CPU.
 
-PyTorch has that layout only for images, so each signal is treated as an image of one row.
+Convolutions are fastest with their channels last. PyTorch has that layout only for images, so each
+signal is treated as an image of one row.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from cpc_speech.model.layers.products import Linear
 
 
 def _as_image(x: Tensor) -> Tensor:
@@ -22,13 +25,10 @@ class ImageConv(nn.Module):
         self.stride = (1, conv.stride[0])
         self.padding = (0, int(conv.padding[0]))
         self.dilation = (1, conv.dilation[0])
-        self.groups = conv.groups
 
     def forward(self, x: Tensor) -> Tensor:
         image = _as_image(x)
-        return F.conv2d(image, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups)[
-            :, :, 0
-        ]
+        return F.conv2d(image, self.weight, self.bias, self.stride, self.padding, self.dilation)[:, :, 0]
 
 
 class ImageGroupNorm(nn.Module):
@@ -40,11 +40,14 @@ class ImageGroupNorm(nn.Module):
         return self.norm(_as_image(x))[:, :, 0]
 
 
-def keep_channels_last(model: nn.Module) -> None:
+def speed_up_for_cpu(model: nn.Module) -> None:
     """In place, for inference."""
     for parent in list(model.modules()):
         for name, child in parent.named_children():
-            if type(child) is nn.Conv1d:
+            # oneDNN can hang on a grouped convolution of this layout in bf16.
+            if type(child) is nn.Conv1d and child.groups == 1:
                 setattr(parent, name, ImageConv(child))
             elif type(child) is nn.GroupNorm:
                 setattr(parent, name, ImageGroupNorm(child))
+            elif type(child) is nn.Linear:
+                child.__class__ = Linear
