@@ -210,7 +210,7 @@ _functions: dict[str, Any] = {}  # what Sacred calls for each of COMMANDS
 ex = CheckedExperiment(EXPERIMENT, save_git_info=False)
 ex.logger = logging.getLogger("cpc")  # type: ignore[assignment]
 ex.default_command = "train"
-ex.add_config(nest(flatten(Config().model_dump()) | recipe("default") | {"log_dir": "logs"}))
+ex.add_config(nest(flatten(Config().model_dump()) | recipe("default") | {"log_dir": "logs", "custom": {}}))
 for _name, _path in RECIPES.items():
     ex.add_named_config(_name, nest(recipe(_name)))
     ex.named_configs[_name].__doc__ = _path.read_text("utf-8").splitlines()[0].lstrip("# ")

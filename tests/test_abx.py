@@ -33,7 +33,9 @@ def test_dtw_of_stored_items_matches_the_textbook(most_repeats, offset, tmp_path
     with (tmp_path / "frames").open("w+b") as file:
         store = FrameStore(file, first, end, 5)
         for items in np.split(np.arange(16), 2):
-            store.write(items, iter(np.split(frames, [33, 33, 90])))
+            for start, block in zip([0, 33, 33, 90], np.split(frames, [33, 33, 90]), strict=True):
+                store.write(items, block, start)
+            store.end_utterance(items)
         stored = [store.read(item) for item in range(16)]
     assert any(len(item.distinct) < len(item.is_new) for item in stored) == (most_repeats > 1)
     unit = frames / np.linalg.norm(frames, axis=1, keepdims=True)
@@ -72,6 +74,7 @@ def test_abx_from_an_item_file_matches_every_triple_counted(cpc, trained):
         "abx.items=a.item",
         "abx.max_group=None",
         "abx.max_x_speakers=None",
+        "precision=fp32",
     )
     wrong = {"within": [], "across": []}
     for a, b, x in itertools.permutations(items, 3):

@@ -28,7 +28,7 @@ def small(demo):
 
 def test_stored_features_score_like_their_checkpoint(cpc, trained, small):
     cpc("extract", f"checkpoint={trained}", small[0], "out=out")
-    words = [f"checkpoint=[{trained}, mfcc]", "features=out", *small]
+    words = [f"checkpoint=[{trained}, mfcc]", "features=out", *small, "precision=fp32"]
     out = cpc("probe", *words, *QUICK).out
     for row in read(1, "probe")["probes"].values():
         assert row[str(trained)] == pytest.approx(row[os.path.abspath("out")]) != row["mfcc"]

@@ -87,9 +87,9 @@ def test_bad_yaml_names_the_cause(refused, text, message):
 
 
 def test_a_stored_config_can_be_given_again(trained):
-    assert config(str(trained / "config.json")).model_dump(include=set(read(trained, "config"))) == read(
-        trained, "config"
-    )
+    stored = read(trained, "config")
+    again = config(str(trained / "config.json")).model_dump(include=set(stored))
+    assert again == stored | {"log_dir": str(Path("logs").absolute())}
 
 
 def test_print_config_has_help_for_every_key(cpc):

@@ -45,7 +45,9 @@ def test_an_observer_gets_everything_and_hooks_can_log(monkeypatch):
     monkeypatch.setattr(ex, "observers", [notebook := Notebook()])
     monkeypatch.setattr(ex, "post_run_hooks", [lambda: ex.log_scalar("mine", 7, 1)])
     run = ex.run(named_configs=["paper"], config_updates=UPDATES | {"max_steps": 2, "loss": {"steps": 3}})
-    assert notebook.config == read(1, "config") and notebook.config["model"]["context"] == "gru"
+    at_the_start = read(1, "config")
+    at_the_start["recorded"]["steps"] = None
+    assert notebook.config == at_the_start and notebook.config["model"]["context"] == "gru"
     assert notebook.config["loss"]["steps"] == 3 and notebook.config["augment"]["speed"] == 0
     assert notebook.result == run.result == curve(1, "loss.valid")[2] and curve(1, "mine") == {1: 7}
     assert {"loss.train", "mine"} < notebook.metrics and notebook.artifacts == ["best.safetensors"]
@@ -83,7 +85,8 @@ def test_sacreds_flags_and_commands(train, cpc):
     assert "Rivière" in cpc("print_named_configs").out
     cpc("save_config", "paper", *TINY, "max_steps=1", "config_filename=saved.json")
     assert not cpc("train", "saved.json").err
-    assert read(1, "config").items() < json.loads(Path("saved.json").read_text()).items()
+    settings = {key: value for key, value in read(1, "config").items() if key != "recorded"}
+    assert settings.items() < json.loads(Path("saved.json").read_text()).items()
 
 
 def test_training_twice_from_python_leaves_the_process_as_it_was():
