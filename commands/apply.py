@@ -3,7 +3,15 @@
 import logging
 from importlib.util import find_spec
 
-from cpc_speech.commands.shared import only, open_corpus, open_inputs, open_model, open_phones, output_path
+from cpc_speech.commands.shared import (
+    hardware_for_features,
+    only,
+    open_corpus,
+    open_inputs,
+    open_model,
+    open_phones,
+    output_path,
+)
 from cpc_speech.configs.classes import import_classes
 from cpc_speech.configs.schema import Config
 from cpc_speech.configs.values import as_list
@@ -14,7 +22,6 @@ from cpc_speech.model.export import to_onnx
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.recogniser import Recogniser
 from cpc_speech.tracking.records import locate
-from cpc_speech.training.process.hardware import choose_hardware
 from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.extract import Extracted, write_features
 from cpc_speech.validation.sources.network import NetworkSource
@@ -58,7 +65,7 @@ def units(config: Config) -> dict[str, float]:
 def _open_recogniser(config: Config) -> Recogniser:
     if not isinstance(config.checkpoint, str):
         raise InputError("set checkpoint to one finetune run")
-    hardware = choose_hardware(config.device, config.precision)
+    hardware = hardware_for_features(config.device, config.precision)
     run = locate(config.checkpoint, config.log_dir)
     return load_finetuned(run, hardware.device, import_classes(config.network, Network), hardware.precision)
 

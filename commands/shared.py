@@ -15,7 +15,7 @@ from cpc_speech.model.errors import InputError
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.settings import ALL_LAYERS, FRAMES_PER_SECOND
 from cpc_speech.tracking.records import locate_source, titles_of
-from cpc_speech.training.process.hardware import choose_hardware
+from cpc_speech.training.process.hardware import Hardware, choose_hardware
 from cpc_speech.training.process.launch import own_place
 from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.network import NetworkSource
@@ -57,7 +57,7 @@ def open_checkpoints(config: Config, precision: str) -> list[Opened]:
         )
     if config.frame_rate != FRAMES_PER_SECOND and not folders:
         raise InputError("frame_rate describes a folder of features: set features too")
-    hardware = choose_hardware(config.device, precision, own_place().local_rank)
+    hardware = hardware_for_features(config.device, precision)
     options = (hardware.device, import_classes(config.network, Network), hardware.precision)
     opened = []
     for name, model in titles_of(checkpoints, config.log_dir).items():
@@ -71,6 +71,12 @@ def open_checkpoints(config: Config, precision: str) -> list[Opened]:
             opened.append(Opened(source, model, layer))
             log.info("Model: %s", source.title)
     return opened
+
+
+def hardware_for_features(device: str, precision: str) -> Hardware:
+    if precision == "fp16":
+        raise InputError("precision=fp16 is for training: features are computed in fp32 or bf16")
+    return choose_hardware(device, precision, own_place().local_rank)
 
 
 def only(opened: list[Opened]) -> FeatureSource:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from cpc_speech.api import load_corpus, open_source
 from cpc_speech.model.layers import products
 from cpc_speech.model.layers.convolution import convolve
 from cpc_speech.model.layers.winograd import ReluConv
@@ -52,6 +53,15 @@ def test_extract_is_float32_unless_precision_says_otherwise(cpc, refused):
     assert np.array_equal(auto, exact) and rounded.dtype == np.float32
     assert 0 < np.linalg.norm(rounded - exact, axis=1).max() < 0.1  # of frames whose norm is 1
     assert "another" in refused("extract", *words, "precision=bf16", "out=fp32")
+    assert "for training" in refused("extract", *words, "precision=fp16", "out=half")
+
+
+def test_what_is_done_with_bf16_features_is_not_done_in_bf16(three_parts):
+    write_corpus(speakers=1, each=1)
+    corpus = load_corpus("corpus")
+    source = open_source(three_parts, precision="bf16")
+    [(_, product)] = source.map(lambda *_: torch.eye(2) @ torch.eye(2), corpus.table, corpus.bad_files)
+    assert product.dtype == torch.float32
 
 
 def test_scores_take_the_precision_that_is_set(cpc, three_parts):

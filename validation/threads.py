@@ -35,7 +35,7 @@ def map_in_threads(
         return work(task)
 
     with (
-        evaluating(model),
+        evaluating(model, may_use_bf16=False),  # or the caller's own arithmetic would be in bf16
         torch_threads(threads // workers),
         closing(read_ahead(in_worker, tasks, workers)) as results,
     ):

@@ -21,10 +21,10 @@ def device_of(module: nn.Module) -> torch.device:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def evaluating(model: nn.Module, may_use_bf16: bool = True) -> Iterator[None]:
     """Evaluation mode, and full float32 unless the model `uses_bf16`. The caller's modes are restored."""
     device = device_of(model).type
-    in_bf16 = getattr(model, "uses_bf16", False)
+    in_bf16 = may_use_bf16 and getattr(model, "uses_bf16", False)
     autocast = torch.autocast(device, torch.bfloat16) if in_bf16 else torch.autocast(device, enabled=False)
     with ExitStack() as restore, torch.no_grad(), autocast:
         if model.training:

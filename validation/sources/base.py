@@ -81,7 +81,7 @@ class FeatureSource:
             raise InputError(f"the features of {name} are not finite, or not {self.dim} wide")
         return frames
 
-    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+    def frame_blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
         """An utterance's frames at 100 a second. A source may give those of long audio in several blocks."""
         return iter(
             [self._every_10_ms(self.read_checked(table, row), int(table.end[row] - table.start[row]))]
@@ -92,7 +92,7 @@ class FeatureSource:
         with progress_bar(table) as bar:
             for row in range(len(table)):
                 try:
-                    yield row, use(row, self.blocks(table, row))
+                    yield row, use(row, self.frame_blocks(table, row))
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
                 bar.update()

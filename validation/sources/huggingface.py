@@ -119,7 +119,7 @@ class HuggingFaceSource(FeatureSource):
         )
         return np.concatenate(list(pieces))
 
-    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+    def frame_blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
         samples = int(table.end[row] - table.start[row])
         for piece in cut(samples, self.encoder.hop, self.longest_piece):
             audio = table.read(row, piece.heard.start, piece.heard.stop - piece.heard.start)

@@ -100,7 +100,7 @@ class NetworkSource(FeatureSource):
                     if isinstance(found, AudioError):
                         raise found
                     with torch_threads(threads) if found is None else nullcontext():
-                        result = use(row, self.blocks(table, row) if found is None else iter([found]))
+                        result = use(row, self.frame_blocks(table, row) if found is None else iter([found]))
                     yield row, result
                 except AudioError as error:
                     bad_files.add({table.file[row]: error.reason})
@@ -124,7 +124,7 @@ class NetworkSource(FeatureSource):
         found = {row: x[: length // FRAME] for row, x, length in zip(rows, frames, lengths, strict=True)}
         return found | unreadable
 
-    def blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
+    def frame_blocks(self, table: Table, row: int) -> Iterator[np.ndarray]:
         samples = int(table.end[row] - table.start[row])
         return self.network.blocks(
             lambda start, end: table.read(row, start, end - start), samples, self.layer
