@@ -1,4 +1,4 @@
-"""`align` beside another aligner's word times, and the memory of `predict` and `align` on an hour of audio."""
+"""`align` beside another aligner's word times, and the memory of `predict` and `align` on an hour."""
 
 import argparse
 import os

@@ -124,7 +124,7 @@ def test_a_column_is_probed_on_held_out_speakers(cpc, refused):
     assert "held-out speakers who share" in refused("probe", *words, "label=speaker")
 
 
-@pytest.mark.parametrize("rows", [200, 2000, 100_000])
+@pytest.mark.parametrize("rows", [200, 2000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_the_classifier_matches_scikit_learn(rows):
     from sklearn.linear_model import LogisticRegression
 

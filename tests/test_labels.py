@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from cpc_speech.api import load_finetuned
+from cpc_speech.model.recogniser import LabelHead
 from tests.helpers import TINY, finished, for_finetuning, launched, torchrun, write_audio, write_corpus
 from tests.test_corpora import write
 
@@ -85,7 +86,7 @@ def test_predict_says_what_its_score_leaves_out_or_cannot_reach(predict):
 
 
 def test_predict_warns_of_empty_predictions(predict, monkeypatch):
-    monkeypatch.setattr(type(load_finetuned("logs/1")), "predict", lambda *_: "")
+    monkeypatch.setattr(LabelHead, "decode", lambda *_: "")
     assert "6 of 6 predictions are empty" in predict("corpus=train.tsv").err
 
 

@@ -61,6 +61,7 @@ def test_two_ranks_make_one_run_that_equals_one_process_accumulating(train, reci
         assert curve(3, name)[0] == curve(1, name)[12]
 
 
+@pytest.mark.slow
 def test_sigterm_stops_both_and_one_process_resumes(cpc):
     with launched("with", *TINY, "max_minutes=3", "checkpoint_every=5", runner=torchrun()) as process:
         wait_for(lambda: saved_steps(1))

@@ -61,8 +61,8 @@ def _check_kernels(device: torch.device) -> None:
         if "no kernel image" not in str(error):
             raise
         raise InputError(
-            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. Install "
-            "builds of torch and torchaudio for a CUDA version that supports it, or set device=cpu"
+            f"PyTorch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(device)}. "
+            "Install builds of torch and torchaudio for a CUDA version that supports it, or set device=cpu"
         ) from None
 
 
