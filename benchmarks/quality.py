@@ -20,7 +20,13 @@ from cpc_speech.configs.sources import RECIPES
 from cpc_speech.data.corpus import load_corpus
 from cpc_speech.model.settings import SAMPLE_RATE
 
-MEASURES = {"abx_within": "ABX within", "abx_across": "ABX across", "phone": "phone accuracy", "eer": "EER"}
+MEASURES = {
+    "abx_within": "ABX within",
+    "abx_across": "ABX across",
+    "phone": "phone accuracy",
+    "speaker": "speaker accuracy",
+    "eer": "EER",
+}
 NO_EMBEDDING = "checkpoint=standardised_mfcc"  # its mean over an utterance is zero
 
 
@@ -34,7 +40,7 @@ def score_checkpoint(words: list[str], options: argparse.Namespace) -> dict[str,
         cpc("extract", *settings, f"out={features}")
         if embeddings:
             cpc("embed", *settings, f"out={embeddings}")
-        return scorer.score(alignments, features, embeddings, with_abx=options.abx)
+        return scorer.score(alignments, features, embeddings, options.abx, options.speaker)
 
 
 def hours_heard(place: Path) -> float:
@@ -110,6 +116,7 @@ def main() -> None:
     parser.add_argument("--half", type=int, choices=[0, 1], help="use only this half of corpus's speakers")
     parser.add_argument("--curve", help="draw these runs or checkpoints as one curve of this name")
     parser.add_argument("--abx", action="store_true")
+    parser.add_argument("--speaker", action="store_true", help="probe single frames for the speaker")
     parser.add_argument("--no-eer", action="store_true")
     parser.add_argument("--baselines", action="store_true", help="also score MFCC, plain and standardised")
     parser.add_argument("--logs", type=lambda path: Path(path).absolute(), default="logs/quality")

@@ -7,6 +7,7 @@ LibriSpeech's: speaker-chapter-number. One line of JSON is printed, in percent:
 
     abx_within, abx_across  the ABX error on triphones, within and across speakers
     phone                   the accuracy of a linear probe on single frames, tested on every fifth speaker
+    speaker                 with --speaker, that of a probe for the speaker, on every fifth utterance
     eer                     the equal error rate of the cosine of two embeddings
 """
 
@@ -197,7 +198,7 @@ def abx_errors(features: Arrays, alignments: Alignments) -> dict[str, float]:
     return scores
 
 
-# The phone probe
+# Linear probes
 
 
 def whiten(frames: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
@@ -205,6 +206,15 @@ def whiten(frames: np.ndarray, fitted_on: np.ndarray) -> np.ndarray:
     standard = (frames - frames[fitted_on].mean(0)) / (frames[fitted_on].std(0) + 1e-6)
     variances, axes = np.linalg.eigh(np.cov(standard[fitted_on].T))
     return standard @ axes / np.sqrt(variances.clip(min=0) + 1e-3)
+
+
+def linear_accuracy(frames: np.ndarray, labels: np.ndarray, test: np.ndarray) -> float:
+    """On the rows in the mask `test`, of a classifier that is fitted on the others."""
+    train = ~test
+    x = whiten(frames, train)
+    # scikit-learn minimises C times the summed loss, plus half the squared weights.
+    classifier = LogisticRegression(C=1 / (2 * PROBE_PENALTY * train.sum()), max_iter=500)
+    return float(classifier.fit(x[train], labels[train]).score(x[test], labels[test]))
 
 
 def phone_accuracy(features: Arrays, alignments: Alignments) -> float:
@@ -219,12 +229,19 @@ def phone_accuracy(features: Arrays, alignments: Alignments) -> float:
     x, phones, test = (np.array(column) for column in zip(*examples, strict=True))
     if test.all():
         raise SystemExit("the phone probe needs at least two speakers")
+    return linear_accuracy(x, phones, test)
 
-    train = ~test
-    x = whiten(x, train)
-    # scikit-learn minimises C times the summed loss, plus half the squared weights.
-    classifier = LogisticRegression(C=1 / (2 * PROBE_PENALTY * train.sum()), max_iter=500)
-    return float(classifier.fit(x[train], phones[train]).score(x[test], phones[test]))
+
+def speaker_accuracy(features: Arrays) -> float:
+    """As in the CPC paper, the utterances that are tested come from the same chapters as the others."""
+    examples = []
+    for number, utterance in enumerate(sorted(features)):
+        is_tested = number % TEST_ONE_IN == 0
+        examples += [
+            (frame, speaker_of(utterance), is_tested) for frame in features[utterance][::PROBE_STRIDE]
+        ]
+    x, speakers, test = (np.array(column) for column in zip(*examples, strict=True))
+    return linear_accuracy(x, speakers, test)
 
 
 # Speaker verification
@@ -246,7 +263,11 @@ def equal_error_rate(embeddings: Arrays) -> float:
 
 
 def score(
-    alignments: Alignments, features: Path | None, embeddings: Path | None, with_abx: bool = True
+    alignments: Alignments,
+    features: Path | None,
+    embeddings: Path | None,
+    with_abx: bool = True,
+    with_speaker: bool = False,
 ) -> dict[str, float]:
     """In percent."""
     scores = {}
@@ -255,6 +276,8 @@ def score(
         if with_abx:
             scores |= abx_errors(frames, alignments)
         scores["phone"] = phone_accuracy(frames, alignments)
+        if with_speaker:
+            scores["speaker"] = speaker_accuracy(frames)
     if embeddings:
         scores["eer"] = equal_error_rate(read_arrays(embeddings, alignments, axes=1))
     return {name: round(100 * value, 2) for name, value in scores.items()}
@@ -265,12 +288,14 @@ def main() -> None:
     parser.add_argument("phones", type=Path, help="a CTM file")
     parser.add_argument("--features", type=Path, help="a folder that `extract` wrote")
     parser.add_argument("--embeddings", type=Path, help="a folder that `embed` wrote")
+    parser.add_argument("--speaker", action="store_true", help="also probe single frames for the speaker")
     options = parser.parse_args()
     if not options.phones.is_file():
         parser.error(f"{options.phones} is not a file")
     if not options.features and not options.embeddings:
         parser.error("give --features, --embeddings or both")
-    print(json.dumps(score(read_ctm(options.phones), options.features, options.embeddings)))
+    alignments = read_ctm(options.phones)
+    print(json.dumps(score(alignments, options.features, options.embeddings, with_speaker=options.speaker)))
 
 
 if __name__ == "__main__":

@@ -47,6 +47,14 @@ def test_noisy_features_score_as_in_the_abx_command(cpc):
     assert 25 < scores["phone"] < 90
 
 
+def test_the_speaker_probe_is_tested_on_utterances_that_it_was_not_fitted_on():
+    noise = 0.01 * np.random.default_rng(0).standard_normal((len(IDS), 70, 3))
+    by_speaker = {name: np.eye(3)[int(name[0])] + noise[number] for number, name in enumerate(IDS)}
+    assert scorer.speaker_accuracy(by_speaker) == 1
+    # The first and the last utterance are tested. The first now sounds like speaker 1.
+    assert scorer.speaker_accuracy(by_speaker | {IDS[0]: by_speaker[IDS[2]]}) == 0.5
+
+
 def test_the_equal_error_rate_leaves_out_pairs_from_one_chapter():
     degrees = {"a-1-0": 0, "a-1-1": 80, "a-2-0": 40, "b-3-0": 130, "b-4-0": 140}
     radians = {name: np.radians(angle) for name, angle in degrees.items()}
