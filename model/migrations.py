@@ -83,6 +83,8 @@ def upgrade_config(stored: Flat) -> Flat:
         return rename_settings(stored)
     format_1 = {"data.demo_version": 0, "model.student_layers": 0}
     upgraded = rename_settings(format_1 | stored) | {"student.stride": stored["model.stride"]}
+    if stored.get("label"):
+        upgraded["finetune.head_share"] = 0
     if stored.get("label") not in (None, "text") and stored.get("finetune.targets") in (None, "null"):
         upgraded["finetune.targets"] = "classes"  # every other column was taken for classes
     return upgraded

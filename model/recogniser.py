@@ -1,5 +1,6 @@
 """What fine-tuning makes: a head on a network's hidden state, which writes transcripts or classes."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -18,6 +19,8 @@ from cpc_speech.model.objectives.settings import FinetuneSettings
 from cpc_speech.model.settings import SAMPLE_RATE
 from cpc_speech.model.vocabulary import Vocabulary
 
+BLANK_ODDS = 3  # of a new head: about three positions in four are blank
+
 
 class LabelHead(nn.Module):
     """Residual blocks and a linear map to the symbols. CTC's blank is the last output."""
@@ -30,6 +33,8 @@ class LabelHead(nn.Module):
         self.project = Linear(hidden_dim, settings.width)
         self.blocks = Blocks(settings.width, settings.layers, settings.dropout)
         self.output = Linear(settings.width, len(vocabulary.symbols) + int(self.is_ctc))
+        if self.is_ctc:  # otherwise the blocks learn to drown their input in a constant, and may stay so
+            self.output.bias.data[-1] += math.log(BLANK_ODDS * len(vocabulary.symbols))
 
     def forward(self, hidden: Tensor, padding_mask: Tensor) -> Tensor:
         """Logits, `[batch, positions, outputs]`. For classes there is one position."""

@@ -11,6 +11,8 @@ import soundfile
 import torch
 
 from cpc_speech.api import InputError, load_finetuned
+from cpc_speech.model.objectives.settings import FinetuneSettings
+from cpc_speech.model.recogniser import LabelHead
 from cpc_speech.model.vocabulary import Vocabulary
 from tests.helpers import (
     ROOT,
@@ -102,6 +104,40 @@ def test_model_rate_scales_the_networks_step_and_not_the_heads(cpc, three_parts,
         assert not torch.equal(full[name], start[name])
         torch.testing.assert_close(4 * (quarter[name] - start[name]), full[name] - start[name])
     assert all(torch.equal(full[name], quarter[name]) for name in full if name.startswith("head."))
+
+
+@pytest.mark.parametrize(("share", "steps_alone"), [(0.25, 2), (0.5, 4)])
+def test_the_head_trains_alone_first_and_the_run_resumes_from_there(
+    cpc, three_parts, stop_after, share, steps_alone
+):
+    words = [f"checkpoint={three_parts}", *write_transcripts(write_corpus()), *SMALL_HEAD, "max_steps=8"]
+    words.append(f"finetune.head_share={share}")
+    cpc("finetune", *words)
+    assert read(1, "config")["recorded"]["steps"] == f"head: {steps_alone}, finetune: {8 - steps_alone}"
+
+    stop_after(steps_alone, signal.SIGTERM)
+    cpc("finetune", *words, status=143)
+    start = part_of(three_parts, "student", "best")
+    assert all(torch.equal(weight, start[name]) for name, weight in part_of(2, "student").items())
+    assert not any(torch.equal(weight, start[name]) for name, weight in part_of(1, "student").items())
+    cpc("finetune", "resume=2")
+    assert same(weights(1), weights(3))
+
+
+def test_the_head_stages_model_is_kept_if_the_next_stage_does_worse(cpc, three_parts, monkeypatch):
+    errors = iter([9, 2, 1, 5, 4, 3])  # at the start, and after each step
+    monkeypatch.setattr(Vocabulary, "errors", lambda *_: {"error": (next(errors), 10)})
+    words = [f"checkpoint={three_parts}", *write_transcripts(write_corpus(seconds=1)), *SMALL_HEAD]
+    cpc("finetune", *words, "max_steps=5", "finetune.head_share=0.4", "validate_every=1")
+    assert read(1, "info")["best_step"] == 2
+
+
+@pytest.mark.parametrize("symbols", [5, 3000])
+def test_a_new_head_starts_with_most_of_its_probability_on_the_blank(symbols):
+    vocabulary = Vocabulary(label="text", kind="tokens", symbols=tuple(map(str, range(symbols))))
+    head = LabelHead(64, FinetuneSettings(), vocabulary)
+    posteriors = head(torch.randn(1, 200, 64), torch.ones(1, 200, 1)).softmax(2)
+    assert 0.6 < posteriors[..., -1].mean() < 0.9
 
 
 def test_from_scratch_the_network_learns_at_the_full_rate(cpc):

@@ -12,14 +12,17 @@ import urllib.request
 import zipfile
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 from incense.experiment_loader import FileSystemExperimentLoader
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from cpc_speech.tracking import console
 from cpc_speech.tracking.curves import MAX_POINTS, Curves
 from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
-from tests.helpers import ROOT, TINY, curve, finished, launched, read
+from cpc_speech.training.step.stepper import Stepper
+from tests.helpers import ROOT, STUDENT, TINY, curve, finished, launched, read
 
 
 def test_tensorboard_has_what_shows_a_runs_health(trained):
@@ -98,6 +101,22 @@ def test_dashboard_serves_on_loopback_only(trained):
         ]
         assert listening == ["127.0.0.1"]
         assert str(trained.parent) in urllib.request.urlopen(f"{url}data/logdir").read().decode()
+
+
+def test_the_time_left_goes_by_the_present_stages_pace(cpc, monkeypatch):
+    """A step of CPC takes a second here, and one of the voice a minute."""
+    clock = SimpleNamespace(now=0)
+    step = Stepper.step
+
+    def timed(self, *arguments):
+        clock.now += 60 if self.objective.model.part == "voice" else 1
+        return step(self, *arguments)
+
+    monkeypatch.setattr(Stepper, "step", timed)
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    words = ["stages=[cpc,voice]", "shares.cpc=1", "shares.voice=1", "max_steps=8", "log_every=1"]
+    out = cpc("train", *TINY, *STUDENT, *words).out
+    assert re.search(r"Step 6: .*, 02:00 left", out)
 
 
 def test_a_terminal_gets_a_bar_that_cout_does_not_keep():

@@ -113,3 +113,4 @@ class ProgressDisplay:
     def close(self) -> None:
         if self.bar is not None:
             self.bar.close()
+            self.bar = None

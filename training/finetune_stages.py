@@ -1,4 +1,4 @@
-"""The one stage of `finetune`: a head on one of our networks, or on a frozen source of features."""
+"""The stages of `finetune`: a head on one of our networks, or on a frozen source of features."""
 
 import hashlib
 import logging
@@ -45,6 +45,7 @@ class Transcriber:
 
 class FinetuneStage(Stage):
     tests_speakers = False
+    competes_with_earlier = True
 
     def __init__(
         self,
@@ -58,6 +59,7 @@ class FinetuneStage(Stage):
         self.part = part
         self.utterance_shape = shape
         self.vocabulary = vocabulary
+        self.share = 1 - config.finetune.head_share
 
     @property
     def shape(self) -> WindowShape:
@@ -79,7 +81,8 @@ class FinetuneStage(Stage):
     def prepare(
         self, objective: Any, start: ModelFile | None, reader: WindowReader, batches_so_far: int
     ) -> None:
-        log.info("Fine-tuning %s.", self.config.start or "from scratch, since no checkpoint is set")
+        if not batches_so_far:
+            log.info("Fine-tuning %s.", self.config.start or "from scratch, since no checkpoint is set")
         window = round_up(self.config.data.window, self.shape.hop)
         calibrate(objective.model, start, reader.annotated_by({}), WindowShape(window, self.shape.hop, 0, 0))
         earlier = start.model.head if start else None
@@ -105,6 +108,24 @@ class FinetuneStage(Stage):
 
     def trained(self, model: Model, objective: Any) -> Model:
         return model.with_part(objective.model, objective.head)
+
+
+class HeadStage(FinetuneStage):
+    """The head alone, on a pretrained network that the next stage will train too.
+
+    A new head's gradients are noise. A network that follows them can settle on a wrong alignment for good.
+    """
+
+    def __init__(self, following: FinetuneStage) -> None:
+        config = following.config
+        super().__init__(config, following.classes, following.part, following.shape, following.vocabulary)
+        self.name = "head"
+        self.share = config.finetune.head_share
+
+    def objective(self, model: Model) -> Objective:
+        objective = super().objective(model)
+        objective.model.requires_grad_(False)
+        return objective
 
 
 class FrozenSourceStage(FinetuneStage):

@@ -17,7 +17,7 @@ from cpc_speech.model.objectives.base import Objective
 from cpc_speech.model.storage import check_size
 from cpc_speech.training.configuration import SECTION_OF_PART
 from cpc_speech.training.finetune import labelled_split
-from cpc_speech.training.finetune_stages import FinetuneStage, FrozenSourceStage
+from cpc_speech.training.finetune_stages import FinetuneStage, FrozenSourceStage, HeadStage
 from cpc_speech.training.process.hardware import Hardware
 from cpc_speech.training.stages import PART_OF_STAGE, OwnStage, Stage, pretraining_stages
 from cpc_speech.training.teacher_cache import TeacherCache
@@ -40,6 +40,7 @@ class Plan:
     bad_files: BadFiles
     teacher_cache: TeacherCache | None = None  # still to be filled
     phone_test: PhoneTest | None = None
+    first: int = 0  # the stage that a new run begins with
 
     def fingerprints(self) -> dict[str, str]:
         found = {"corpus": self.split.train.fingerprint(), "valid_corpus": self.split.valid.fingerprint()}
@@ -122,11 +123,16 @@ class Planner:
         return test
 
     def finetuning(self, start: Model) -> Plan:
-        part = _part_to_finetune(self.config, start)
-        hop = getattr(self.config, SECTION_OF_PART[part]).hop
-        split, shape, vocabulary = labelled_split(self.corpus.table, self.valid, self.config, hop)
-        stage = FinetuneStage(self.config, self.classes, part, shape, vocabulary)
-        return Plan([stage], split, self.corpus.bad_files)
+        config = self.config
+        part = _part_to_finetune(config, start)
+        hop = getattr(config, SECTION_OF_PART[part]).hop
+        split, shape, vocabulary = labelled_split(self.corpus.table, self.valid, config, hop)
+        stage = FinetuneStage(config, self.classes, part, shape, vocabulary)
+        share = config.finetune.head_share
+        if not share or not config.start or config.finetune.frozen:
+            return Plan([stage], split, self.corpus.bad_files)
+        head_gets_no_step = config.max_steps is not None and share * config.max_steps < 1
+        return Plan([HeadStage(stage), stage], split, self.corpus.bad_files, first=int(head_gets_no_step))
 
     def head_on_frozen_source(self, name: str) -> Plan:
         precision = self.hardware.precision

@@ -46,6 +46,7 @@ class Stage:
     part: str  # of the model, which it trains
     gives_main_scores = True  # false if its loss says nothing about the default layer
     tests_speakers = True
+    competes_with_earlier = False  # true if its scores compare with those of the stage before
     splits_batches = True  # its loss is the same if a batch is computed in parts
 
     def __init__(self, kind: str, config: Config, classes: dict[str, type[Network]]) -> None:

@@ -101,7 +101,7 @@ class Training:
             running = _resume(setup, state, parent)
         else:
             state = _new_state(plan, fingerprints, start)
-            running = setup.begin(plan.stages[0], state)
+            running = setup.begin(plan.stages[plan.first], state)
         plan.bad_files.reasons |= state.bad_files
         state.bad_files = plan.bad_files.reasons
         state.config = config.model_dump()

@@ -97,13 +97,15 @@ class FinetuneSettings(Settings):
     """what to predict; spaces separate tokens; None is characters for transcripts, otherwise classes"""
     frozen: bool = False
     """train only the head, which is the layers that fine-tuning adds"""
-    model_rate: float = Field(0.15, gt=0, le=1)
+    head_share: float = Field(0, ge=0, lt=1)
+    """the share of the run in which only the head trains, before the pretrained network joins it"""
+    model_rate: float = Field(0.3, gt=0, le=1)
     """the pretrained network's learning rate, as a share of the head's"""
     layers: int = Field(6, ge=0, le=64)
     """residual convolution blocks in the head; 0 leaves a linear head"""
     width: int = Field(192, ge=1, le=8192)
     """channels of the head"""
-    dropout: float = Field(0.05, ge=0, lt=1)
+    dropout: float = Field(0.1, ge=0, lt=1)
     """dropout before each layer of the head"""
-    mask: float = Field(0.05, ge=0, lt=1)
+    mask: float = Field(0.15, ge=0, lt=1)
     """the share of the head's input that a time mask hides, in short spans"""

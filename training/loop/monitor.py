@@ -51,6 +51,7 @@ class Monitor:
 
     def begin_stage(self, running: RunningStage) -> None:
         self.running = running
+        self.display.close()  # the time left goes by this stage's pace alone
         progress = self.state.progress
         groups = running.stepper.optimiser.groups
         counts = {name: sum(weight.numel() for weight in weights) for name, weights in groups.items()}
@@ -125,13 +126,15 @@ class Monitor:
         metrics = self.state.metrics
         if self.settings.best in metrics:
             return self.settings
-        if self.running.number == 1:
+        if not self.state.progress.began.step:
             raise InputError(f"validation.best={self.settings.best} is not among {', '.join(metrics)}")
         return ValidationSettings()
 
     def _best_of_stage(self) -> Best | None:
-        """Losses of different stages do not compare."""
+        """As a rule, losses of different stages do not compare."""
         best = self.state.best
+        if self.running.stage.competes_with_earlier:
+            return best
         return best if best and best.stage_began == self.state.progress.began.step else None
 
     def _keep_if_best(self, criterion: ValidationSettings) -> None:
