@@ -9,7 +9,7 @@ from cpc_speech.data.demo import demo_corpus
 from cpc_speech.main import main
 from cpc_speech.tracking import sacred_compat  # noqa: F401  (before any test imports Sacred itself)
 from cpc_speech.training.step.stepper import Stepper
-from tests.helpers import SMALL_HEAD, STUDENT, TINY, Result, write_corpus, write_transcripts
+from tests.helpers import SMALL_HEAD, STUDENT, TINY, Result, talkative_heads, write_corpus, write_transcripts
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -104,7 +104,8 @@ def finetuned(tmp_path_factory, three_parts):
     logs = tmp_path_factory.mktemp("finetuned")
     labelled = write_transcripts(write_corpus(logs / "corpus"), logs / "texts.csv")
     words = [f"checkpoint={three_parts}", *labelled, *SMALL_HEAD, "max_steps=2", f"log_dir={logs}"]
-    assert _run(["finetune", "with", *words]) == 0
+    with talkative_heads():
+        assert _run(["finetune", "with", *words]) == 0
     return logs / "1"
 
 

@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from safetensors.torch import load_file
 
 from cpc_speech.configs.data import DataSettings
 from cpc_speech.data.corpus import load_corpus
+from cpc_speech.model import recogniser
 from cpc_speech.model.networks.cpc import CPC
 from cpc_speech.model.objectives.infonce import Contrastive
 from cpc_speech.training.configuration import load_config
@@ -78,6 +80,11 @@ VARIANTS = {
 class Result(NamedTuple):
     out: str
     err: str
+
+
+def talkative_heads():
+    """Within it, a new head does not favour the blank, so that it writes something after a step or two."""
+    return mock.patch.object(recogniser, "BLANK_ODDS", 0.1)
 
 
 def for_finetuning(words):

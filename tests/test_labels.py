@@ -7,7 +7,16 @@ import pytest
 
 from cpc_speech.api import load_finetuned
 from cpc_speech.model.recogniser import LabelHead
-from tests.helpers import TINY, finished, for_finetuning, launched, torchrun, write_audio, write_corpus
+from tests.helpers import (
+    TINY,
+    finished,
+    for_finetuning,
+    launched,
+    talkative_heads,
+    torchrun,
+    write_audio,
+    write_corpus,
+)
 from tests.test_corpora import write
 
 QUICK = [*for_finetuning(TINY), "finetune.width=8", "finetune.layers=0", "max_steps=1"]
@@ -72,7 +81,8 @@ def test_invisible_characters_are_no_symbols_unless_they_spell(cpc):
 
 @pytest.fixture
 def predict(cpc):
-    cpc("finetune", *QUICK, manifest("train.tsv", TEXTS), "label=text")
+    with talkative_heads():
+        cpc("finetune", *QUICK, manifest("train.tsv", TEXTS), "label=text")
     return lambda corpus, **options: cpc("predict", "checkpoint=1", corpus, "out=out", **options)
 
 

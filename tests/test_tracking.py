@@ -22,7 +22,7 @@ from cpc_speech.tracking import console
 from cpc_speech.tracking.curves import MAX_POINTS, Curves
 from cpc_speech.tracking.mirrors.tensorboard import TensorBoard
 from cpc_speech.training.step.stepper import Stepper
-from tests.helpers import ROOT, STUDENT, TINY, curve, finished, launched, read
+from tests.helpers import ROOT, SMALL_VOICE, TINY, curve, finished, launched, read
 
 
 def test_tensorboard_has_what_shows_a_runs_health(trained):
@@ -115,7 +115,7 @@ def test_the_time_left_goes_by_the_present_stages_pace(cpc, monkeypatch):
     monkeypatch.setattr(Stepper, "step", timed)
     monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=lambda: clock.now))
     words = ["stages=[cpc,voice]", "shares.cpc=1", "shares.voice=1", "max_steps=8", "log_every=1"]
-    out = cpc("train", *TINY, *STUDENT, *words).out
+    out = cpc("train", *TINY, *SMALL_VOICE, *words).out
     assert re.search(r"Step 6: .*, 02:00 left", out)
 
 
