@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from cpc_speech.api import Inputs, Student, load_config, load_model
 from cpc_speech.model.objectives.distillation import Distillation
+from cpc_speech.model.storage import read_model_file
 from cpc_speech.training import teacher_cache
 from cpc_speech.training.teachers import CachedTeacher
 from tests.helpers import (
@@ -242,6 +243,44 @@ def test_a_distilled_model_goes_on_from_its_head(distil):
     distil("teacher=mfcc", "max_steps=4")
     distil("teacher=mfcc", "max_steps=1", "init_from=1")
     assert curve(2, "loss.valid")[0] == read(1, "run")["result"]
+
+
+def test_a_trained_student_meets_another_teacher_with_a_head_that_fits(distil):
+    files = write_corpus()
+    distil("teacher=mfcc", "max_steps=4")
+    Path("stored").mkdir()
+    student = load_model("logs/1")
+    for file in files:  # a teacher that a new head alone can match
+        audio = soundfile.read(file, dtype="float32")[0]
+        np.save(f"stored/{file.stem}.npy", student.features(audio, layer="student"))
+    distil("teacher=stored", "distil.whitening=0", "max_steps=1", "init_from=1")
+    distil("teacher=stored", "distil.whitening=0", "max_steps=1")
+    assert curve(2, "loss.valid")[0] < 0.5 * curve(3, "loss.valid")[0]
+
+
+@pytest.mark.parametrize("whitening", [0, 0.5, 1])
+def test_whitening_divides_each_axis_by_a_power_of_its_deviation(whitening):
+    config = load_config("distil", *SMALL_STUDENT, f"distil.whitening={whitening}")
+    objective = Distillation(Student(config.student), config.distil, CachedTeacher(dim=3, hop=320)).eval()
+    deviations = torch.tensor([0.9, 0.1, 0])
+    frames = torch.randn(2, 10, 3).sign() * deviations
+    frames[1, 4:] = 7  # padding
+    batch = Inputs(torch.randn(2, 3200), torch.tensor([3200, 1280]), torch.zeros(2), labels=frames)
+    objective.measure_deviations([batch])
+    expected = frames.sign() * deviations ** (1 - whitening) * torch.tensor([1, 1, 0])
+    predictions = objective.model.predict(objective.model.hidden(batch.audio))
+    losses = 1 - F.cosine_similarity(predictions, expected, dim=2)
+    torch.testing.assert_close(objective(batch)["loss"][0], losses[0].sum() + losses[1, :4].sum())
+
+
+def test_a_run_measures_the_deviations_of_its_teachers_axes(distil):
+    teacher = write_features(write_corpus())
+    for path in Path("stored").iterdir():
+        np.save(path, np.load(path) * np.float32([1, 1, 10, 1, 1, 1]))
+    distil(*teacher, "max_steps=1")
+    frames = torch.cat([torch.from_numpy(np.fromfile(path, "<f2")).view(-1, 6) for path in cached_files()])
+    measured = read_model_file(Path("logs/1/best.safetensors")).objective_weights["deviations"]
+    torch.testing.assert_close(measured, frames.float().std(0), rtol=0.15, atol=0)
 
 
 def test_a_bad_audio_file_is_left_out(distil):

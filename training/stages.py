@@ -228,6 +228,22 @@ class DistilStage(Stage):
             self.network(model), self.config.distil, CachedTeacher(self.cache.dim, self.cache.hop)
         )
 
+    def prepare(
+        self, objective: Any, start: ModelFile | None, reader: WindowReader, batches_so_far: int
+    ) -> None:
+        drawn = draw_batches(reader, self.shape, CALIBRATION_WINDOWS)
+        batches = [batch.to(objective.model.device) for batch in drawn]
+        objective.measure_deviations(batches)
+        if not start or self.part not in start.model.networks:
+            return
+        # Another teacher or corpus has other axes, which the student's head does not know.
+        earlier = start.objective_weights.get("deviations")
+        if earlier is None or not earlier.equal(objective.deviations.cpu()):
+            objective.fit_head(batches)
+
+    def weights_to_keep(self, objective: Any) -> dict[str, Tensor]:
+        return {"deviations": objective.deviations}
+
     def annotators(self, table: Table) -> dict[str, Annotator]:
         return {"labels": self.cache.frames_of(table)}
 

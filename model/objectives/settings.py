@@ -69,6 +69,8 @@ class ClusterSettings(Settings):
 class DistilSettings(Settings):
     axes: int = Field(192, ge=1, le=2048)
     """principal axes of the teacher's frames that are cached, and that the student learns"""
+    whitening: float = Field(0.75, ge=0, le=1)
+    """each axis is divided by its standard deviation to this power; 0 leaves the frames as they are"""
 
 
 class SpeakerSettings(Settings):
