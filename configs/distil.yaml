@@ -8,8 +8,8 @@ student:
   vtlp: 0.12
   equalisation: 0.3
   telephone: 0.1
-  hidden_gain: 0.1
-  detail_gain: 0.1
+  hidden_gain: null  # the prediction is a linear map of it
+  detail_gain: 0.25
 voice:
   layers: 3
   width: 192

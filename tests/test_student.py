@@ -5,16 +5,19 @@ import signal
 import numpy as np
 import onnxruntime
 import pytest
+import soundfile
 import torch
 from scipy.fft import dct
 from scipy.stats import multivariate_normal
 from torch.nn import functional as F
 
+from benchmarks import robustness
 from cpc_speech.api import CPC, InputError, Inputs, Student, load_config, load_model, to_onnx
 from cpc_speech.data.split import hold_out
 from cpc_speech.main import main
 from cpc_speech.model.features import pieces
 from cpc_speech.model.layers import spectrum, supervector
+from cpc_speech.model.layers.attention import attend
 from cpc_speech.model.layers.blocks import Blocks
 from cpc_speech.model.layers.masks import draw_time_mask, frame_masks
 from cpc_speech.model.objectives import clusters
@@ -286,6 +289,29 @@ def test_each_setting_has_an_effect(word):
     assert outcome() == outcome() != outcome(word)
 
 
+def test_without_a_hidden_gain_phones_leave_out_the_hidden_state():
+    audio = torch.randn(1, 5120)
+
+    def phones(*words):
+        torch.manual_seed(0)
+        student = Student(config_of(*STUDENT, *words).student).eval()
+        student.add_head("teacher", 7)
+        assert student(audio).shape[2] == student.dim()
+        return student(audio)
+
+    whole = phones()
+    expected = torch.cat([whole[..., :7], whole[..., -13:]], 2)
+    torch.testing.assert_close(phones("student.hidden_gain=None"), expected)
+
+
+def test_attention_weighs_each_key_by_its_mask():
+    query, key, value = torch.randn(3, 1, 4, 6)
+    mask = torch.tensor([1, 0.25, 0, 1e-3])
+    weights = (query[0] @ key[0].T / 6**0.5).exp() * mask
+    found = attend(query, key, value, torch.zeros(1, 4, 4), mask[None, :, None])
+    torch.testing.assert_close(found[0], weights / weights.sum(1, keepdim=True) @ value[0])
+
+
 def test_the_large_recipe_builds():
     config = load_config("large")
     objective = ClusterPrediction(Student(config.student), config.clusters, PartTeacher(CPC(config.model)))
@@ -304,6 +330,14 @@ def test_a_model_in_the_package_is_small_and_works_with_no_run(cpc, name):
         cpc(command, f"checkpoint={name}", "corpus=corpus", f"out={command}")
     assert read_model_file(name).path.stat().st_size < 12e6
     assert np.load("extract/s0u0.npy").shape[1] <= 512
+
+
+@needs_speech
+@pytest.mark.parametrize("name", PACKAGED_MODELS)
+def test_a_model_in_the_package_keeps_its_units_beside_a_long_pause(name):
+    files = sorted((SPEECH / "dev-clean").glob("*/*/*-0000.*"))[:48]
+    clips = {file.stem: soundfile.read(file, dtype="float32")[0] for file in files}
+    assert min(robustness.units_kept(load_model(name), clips).values()) > 0.95
 
 
 def test_half_precision_halves_a_file_and_keeps_its_features():

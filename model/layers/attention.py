@@ -19,15 +19,15 @@ def alibi_penalty(slopes: Tensor, distance: Tensor) -> Tensor:
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, penalty: Tensor, key_mask: Tensor) -> Tensor:
-    """Over `[batch, time, heads * width]`. `key_mask`, `[batch, keys, 1]`, is 0 for keys to ignore."""
+    """Over `[batch, time, heads * width]`. `key_mask`, `[batch, keys, 1]`, weighs each key from 0 to 1."""
 
     def by_head(x: Tensor) -> Tensor:
         heads = int(penalty.shape[0])
         return x.reshape(x.shape[0], x.shape[1], heads, int(x.shape[2]) // heads).transpose(1, 2)
 
     query, key, value = by_head(query), by_head(key), by_head(value)
-    ignored = 1 - key_mask.transpose(1, 2)[:, None].to(query.dtype)
-    bias = -IGNORED * ignored - penalty.to(query.dtype)
+    log_weights = key_mask.float().log().clamp(min=-IGNORED)
+    bias = log_weights.transpose(1, 2)[:, None].to(query.dtype) - penalty.to(query.dtype)
     # On a CPU, this is faster than the fused kernel.
     scores = query * int(query.shape[3]) ** -0.5 @ key.transpose(2, 3) + bias
     return (scores.softmax(3) @ value).transpose(1, 2).flatten(2)
@@ -47,11 +47,11 @@ class UtteranceAttention(nn.Module):
         self.output = Linear(inner, width, bias=False)
         self.register_buffer("slopes", torch.tensor(self.SLOPES), persistent=False)
 
-    def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, key_mask: Tensor) -> Tensor:
         query, key, value = self.qkv(x).split(self.output.in_features, 2)
         times = torch.arange(x.shape[1], device=x.device)
         penalty = alibi_penalty(self.slopes, times[:, None] - times)
-        return self.output(attend(query, key, value, penalty, padding_mask))
+        return self.output(attend(query, key, value, penalty, key_mask))
 
 
 class SpanAttentionLayer(nn.Module):

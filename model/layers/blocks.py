@@ -44,19 +44,19 @@ class Blocks(nn.Module):
             self.attention.output.weight.data *= FIRST_GAIN
         self.blocks = nn.ModuleList(Block(width, number) for number in range(layers))
 
-    def forward(self, x: Tensor, padding_mask: Tensor) -> Tensor:
-        for state in self.states(x, padding_mask):
+    def forward(self, x: Tensor, padding_mask: Tensor, key_mask: Tensor | None = None) -> Tensor:
+        for state in self.states(x, padding_mask, key_mask):
             x = state
         return x
 
-    def states(self, x: Tensor, padding_mask: Tensor) -> Iterator[Tensor]:
-        """The input, and then each block's output."""
+    def states(self, x: Tensor, padding_mask: Tensor, key_mask: Tensor | None = None) -> Iterator[Tensor]:
+        """The input, and then each block's output. `key_mask` weighs the positions that attention reads."""
         yield x
         # At full width, since a CPU is slow to broadcast along the last axis in bf16.
         kept = padding_mask.to(x.dtype).expand_as(x).contiguous()
         for number, block in enumerate(self.blocks):
             if self.attention and number == len(self.blocks) // 2:
-                x = x + self.attention(layer_norm(x), padding_mask)
+                x = x + self.attention(layer_norm(x), padding_mask if key_mask is None else key_mask)
             normed = layer_norm(x) * kept
             x = x + block(dropout(normed, self.dropout_rate, self.training), block.dilation)
             yield x

@@ -108,7 +108,7 @@ class StudentSettings(Settings):
     cepstra: int = Field(20, ge=1, le=40)
     """mean-normalised cepstral coefficients that the student takes"""
     normalise_over: NormaliseOver = "audible"
-    """the frames that count in the student's statistics of an utterance; speech also removes a DC offset"""
+    """the frames that count in the student's statistics and attention; speech also removes a DC offset"""
     stride: Annotated[int, Fact.TASK] = Field(2, ge=1, le=8)
     """frames of 10 ms per position of the student"""
     vtlp: Annotated[float, Fact.TRAINING_ONLY, Fact.TASK] = Field(0.25, ge=0, le=0.5)
@@ -119,8 +119,8 @@ class StudentSettings(Settings):
     """the share of training windows that the student hears through a telephone's band"""
     posterior_temperature: PositiveFloat = 2.0
     """the softmax temperature of the cluster posteriors in the layer phones"""
-    hidden_gain: NonNegativeFloat = 0.5
-    """the norm of the student's hidden state in the layer phones, where its head's output has norm 1"""
+    hidden_gain: NonNegativeFloat | None = 0.5
+    """the norm of the hidden state in the layer phones, where the head's output has 1; None leaves it out"""
     detail_gain: NonNegativeFloat = 0.5
     """the norm of the cepstra that the layer phones carries for fine detail"""
     detail_cepstra: int = Field(13, ge=1, le=40)

@@ -84,7 +84,8 @@ class Student(Network):
         if self.layer_named(layer) != "phones":
             return self.settings.width
         assert self.head
-        return self.head.out_features + self.settings.width + self.settings.detail_cepstra
+        state = 0 if self.settings.hidden_gain is None else self.settings.width
+        return self.head.out_features + state + self.settings.detail_cepstra
 
     def padding_mask(self, power: Tensor) -> Tensor:
         """Of the positions."""
@@ -107,9 +108,11 @@ class Student(Network):
         masks = frame_masks(power, self.settings.normalise_over)
         return self.cepstra(power, masks, self.perturbation if self.training else None), masks
 
-    def _body_input(self, cepstra: Tensor, masks: FrameMasks) -> tuple[Tensor, Tensor]:
+    def _body_input(self, cepstra: Tensor, masks: FrameMasks) -> tuple[Tensor, ...]:
         x = self.project(layer_norm(self.input(cepstra)).relu())
-        return x, masks.padding[:, :: self.settings.stride]
+        padding, counted = (mask[:, :: self.settings.stride] for mask in masks)
+        # Attention reads the frames that count, so that a long pause does not draw it from the speech.
+        return (x, padding, counted) if isinstance(self.body, Blocks) else (x, padding)
 
     def _states(self, cepstra: Tensor, masks: FrameMasks) -> Iterable[Tensor]:
         """Of a user's own body, only the last is known."""
@@ -136,8 +139,10 @@ class Student(Network):
         output = self.predict(hidden).float()
         if self.head_kind == "clusters":  # once normalised, these are the square roots of the posteriors
             output = (output / (2 * settings.posterior_temperature)).softmax(2)
-        state = _directions(hidden.float(), masks.counted[:, :: settings.stride])
-        coarse = torch.cat([F.normalize(output, dim=2), settings.hidden_gain * state], 2)
+        coarse = F.normalize(output, dim=2)
+        if settings.hidden_gain is not None:
+            state = _directions(hidden.float(), masks.counted[:, :: settings.stride])
+            coarse = torch.cat([coarse, settings.hidden_gain * state], 2)
         detail = _directions(cepstra[..., : settings.detail_cepstra], masks.counted) * masks.padding
         return torch.cat([_interpolate(coarse, settings.stride), settings.detail_gain * detail], 2)
 
