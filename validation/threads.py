@@ -23,12 +23,12 @@ def torch_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def map_in_threads(
-    model: nn.Module, work: Callable[[Task], Result], tasks: Sequence[Task]
+    model: nn.Module, work: Callable[[Task], Result], tasks: Sequence[Task], most_workers: int | None = None
 ) -> Iterator[Iterator[Result]]:
     """Like `map`, with the model evaluating. Meanwhile the caller has one worker's share of the threads."""
     threads = torch.get_num_threads()
     most = threads if device_of(model).type == "cpu" else min(threads, GPU_THREADS)
-    workers = max(1, min(most, len(tasks)))
+    workers = max(1, min(most, most_workers or most, len(tasks)))
 
     def in_worker(task: Task) -> Result:
         torch.set_num_threads(threads // workers)

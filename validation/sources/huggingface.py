@@ -25,6 +25,7 @@ from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.fast_layers import speed_up_for_cpu
 from cpc_speech.validation.sources.hf_encoders import WaveformEncoder, WhisperEncoder
 from cpc_speech.validation.sources.layers import JoinedLayers
+from cpc_speech.validation.sources.threaded import ThreadedSource
 
 Encoder = WaveformEncoder | WhisperEncoder
 ENCODERS: tuple[type[Encoder], ...] = (WaveformEncoder, WhisperEncoder)
@@ -46,7 +47,7 @@ IDENTIFYING_SETTINGS = (
 )
 
 
-class HuggingFaceSource(FeatureSource):
+class HuggingFaceSource(ThreadedSource):
     """Layer 0 is the transformer's input, and layer N the output of its Nth block.
 
     The last layer, which None stands for, is the encoder's output, after any final layer norm.
@@ -54,6 +55,8 @@ class HuggingFaceSource(FeatureSource):
     `all` joins every layer as it is, for `every_layer`.
     The model computes in `dtype`; the features are float32 in any case.
     """
+
+    most_workers = 8
 
     def __init__(
         self,
@@ -76,7 +79,7 @@ class HuggingFaceSource(FeatureSource):
             wanted = list(range(self.layer + 1))
         self.earlier_outputs = threading.local()
         self._listen_to(wanted[:-1], name)
-        model = self.encoder.model
+        model = self.network = self.encoder.model
         self.dim = model.config.hidden_size * max(1, len(wanted))
         self.frame_rate = SAMPLE_RATE / self.encoder.hop
         self.longest_piece = without_margins(self.encoder.longest_input, self.encoder.hop)

@@ -1,13 +1,10 @@
 """A layer of one of our own networks as a feature source."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
-import torch
 
-from cpc_speech.data.corpus import BadFiles
 from cpc_speech.data.table import Table
 from cpc_speech.model.audio import AudioError
 from cpc_speech.model.bundle import Model
@@ -17,12 +14,10 @@ from cpc_speech.model.features.pieces import LONGEST_PIECE
 from cpc_speech.model.features.streaming import BatchStream
 from cpc_speech.model.settings import ALL_LAYERS, FRAME, SAMPLE_RATE, Layer
 from cpc_speech.model.storage import ModelFile
-from cpc_speech.validation.sources.base import FeatureSource, Result, Use, progress_bar
+from cpc_speech.validation.sources.base import FeatureSource
 from cpc_speech.validation.sources.layers import JoinedLayers
-from cpc_speech.validation.threads import map_in_threads, torch_threads
+from cpc_speech.validation.sources.threaded import Found, ThreadedSource
 
-# By row: its frames, what is wrong with it, or None if it is too long for its frames to be held.
-Found = dict[int, np.ndarray | AudioError | None]
 BATCH_SAMPLES = 120 * SAMPLE_RATE
 BATCH_ROWS = 32
 
@@ -38,8 +33,10 @@ def _batches(lengths: np.ndarray) -> Iterator[list[int]]:
         at += size
 
 
-class NetworkSource(FeatureSource):
-    """One layer of a model. Each thread takes whole utterances, in batches if the network streams."""
+class NetworkSource(ThreadedSource):
+    """One layer of a model. A network that streams takes utterances in batches."""
+
+    network: Extractor
 
     def __init__(self, model: Model | Extractor | ModelFile, layer: Layer = None) -> None:
         self.model = model.model if isinstance(model, ModelFile) else model
@@ -87,29 +84,11 @@ class NetworkSource(FeatureSource):
     def features(self, audio: np.ndarray) -> np.ndarray:
         return self.network.features(audio, layer=self.layer)
 
-    def map(self, use: Use[Result], table: Table, bad_files: BadFiles) -> Iterator[tuple[int, Result]]:
-        threads = torch.get_num_threads()
-        streams = self.network.streams
-        batches = list(_batches(table.length)) if streams else [[row] for row in range(len(table))]
-        with (
-            progress_bar(table) as bar,
-            map_in_threads(self.network, lambda rows: self._compute(table, rows), batches) as computed,
-        ):
-            for row, found in (each for batch in computed for each in batch.items()):
-                try:
-                    if isinstance(found, AudioError):
-                        raise found
-                    with torch_threads(threads) if found is None else nullcontext():
-                        result = use(row, self.frame_blocks(table, row) if found is None else iter([found]))
-                    yield row, result
-                except AudioError as error:
-                    bad_files.add({table.file[row]: error.reason})
-                bar.update()
+    def batches(self, table: Table) -> list[list[int]]:
+        return list(_batches(table.length)) if self.network.streams else super().batches(table)
 
-    def _compute(self, table: Table, rows: list[int]) -> Found:
+    def compute(self, table: Table, rows: list[int]) -> Found:
         lengths = table.end[rows] - table.start[rows]
-        if lengths[0] > LONGEST_PIECE:
-            return {rows[0]: None}
         unreadable: Found = {}
         audio = np.zeros((len(rows), lengths[0]), np.float32)
         for samples, row, length in zip(audio, rows, lengths, strict=True):
