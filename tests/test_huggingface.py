@@ -1,6 +1,7 @@
 """Hugging Face encoders as sources, on tiny random models of each type."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +13,8 @@ from safetensors.torch import load_file, save_file
 
 from cpc_speech.api import open_source
 from cpc_speech.validation.sources.huggingface import HuggingFaceSource
-from tests.helpers import save_waveform_model, table_of, write_audio
+from cpc_speech.validation.threads import torch_threads
+from tests.helpers import save_waveform_model, table_of, write_audio, write_corpus
 
 transformers = pytest.importorskip("transformers")
 
@@ -140,6 +142,27 @@ def test_bf16_is_close_to_float32_and_the_same_in_any_thread(model_type):
         for clip, frames in zip(clips, pool.map(half.features, clips), strict=True):
             assert frames.dtype == np.float32 and len(frames) == len(exact.features(clip))
             np.testing.assert_array_equal(frames, half.features(clip))
+
+
+def test_threads_take_whole_utterances_and_leave_out_a_bad_file(cpc, monkeypatch):
+    save_waveform_model()
+    files = write_corpus(suffix="flac")
+    files[0].write_bytes(files[0].read_bytes()[:9000])
+    meeting = threading.Barrier(2, timeout=20)
+    compute = HuggingFaceSource.compute
+
+    def compute_beside_another(self, table, rows):
+        if rows[0] < 2:
+            meeting.wait()
+        return compute(self, table, rows)
+
+    monkeypatch.setattr(HuggingFaceSource, "compute", compute_beside_another)
+    with torch_threads(2):
+        assert files[0].name in cpc(*EXTRACT).err
+    source = HuggingFaceSource("model")
+    for file in files[1:]:
+        expected = source.features_every_10_ms(soundfile.read(file, dtype="float32")[0])
+        np.testing.assert_allclose(np.load(f"out/{file.stem}.npy"), expected, atol=1e-4)
 
 
 def test_the_identity_follows_whatever_changes_the_features():
