@@ -9,9 +9,6 @@ student:
   layers: 9
   width: 192
   attention: true
-  posterior_temperature: 1.5
-  hidden_gain: 1
-  detail_gain: 0.65
 clusters:
   mask: 0.5
   unmasked_weight: 0.1

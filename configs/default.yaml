@@ -21,6 +21,10 @@ loss:
   temperature: 8
 student:
   normalise_over: speech
+  posterior_temperature: 1.5
+  hidden_gain: 1
+  hidden_whitening: 0.6
+  detail_gain: 0.65
 data:
   window: 32000
 batch_size: 24

@@ -9,6 +9,8 @@ student:
   equalisation: 0.3
   telephone: 0.1
   hidden_gain: null  # the prediction is a linear map of it
+  hidden_whitening: 0
+  posterior_temperature: 2
   detail_gain: 0.25
 voice:
   layers: 3

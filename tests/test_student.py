@@ -20,6 +20,7 @@ from cpc_speech.model.layers import spectrum, supervector
 from cpc_speech.model.layers.attention import attend
 from cpc_speech.model.layers.blocks import Blocks
 from cpc_speech.model.layers.masks import draw_time_mask, frame_masks
+from cpc_speech.model.layers.whitening import Whitening
 from cpc_speech.model.objectives import clusters
 from cpc_speech.model.objectives.clusters import ClusterPrediction, sinkhorn_knopp
 from cpc_speech.model.settings import PACKAGED_MODELS
@@ -302,6 +303,33 @@ def test_without_a_hidden_gain_phones_leave_out_the_hidden_state():
     whole = phones()
     expected = torch.cat([whole[..., :7], whole[..., -13:]], 2)
     torch.testing.assert_close(phones("student.hidden_gain=None"), expected)
+
+
+@pytest.mark.parametrize("power", [0.5, 1])
+def test_whitening_divides_each_principal_axis_by_a_power_of_its_deviation(power):
+    rotation = torch.linalg.qr(torch.randn(3, 3))[0]
+    deviations = torch.tensor([2, 1, 0.1])
+    on_axes = torch.cartesian_prod(*[torch.tensor([-1.0, 1])] * 3) * deviations
+    whitening = Whitening(3, power)
+    whitening.fit(on_axes @ rotation + 5)
+    expected = on_axes / deviations**power @ rotation
+    torch.testing.assert_close(whitening(on_axes @ rotation + 5), expected, atol=1e-4, rtol=0)
+
+
+def test_a_run_whitens_the_hidden_state_in_phones_and_trains_the_same(train, demo):
+    def spread(run):
+        """Of the hidden state in `phones`: the share of its variance that is on its first axis."""
+        model = load_model(f"logs/{run}")
+        table, width = table_of(demo), model.main.settings.width
+        frames = np.concatenate([model.features(table.read(row)) for row in range(0, len(table), 4)])
+        variances = np.linalg.eigvalsh(np.cov(frames[:, -13 - width : -13].T))
+        return variances[-1] / variances.sum()
+
+    for whitening in (0, 0.3, 1):
+        train(*STUDENT, f"student.hidden_whitening={whitening}", "max_steps=5")
+    assert spread(3) < 0.8 * spread(2) and spread(3) < 0.8 * spread(1)
+    plain, whitened = (load_model(f"logs/{run}").main for run in (1, 3))
+    assert same(plain.body.state_dict(), whitened.body.state_dict())
 
 
 def test_attention_weighs_each_key_by_its_mask():

@@ -47,6 +47,12 @@ class RunningStage:
     validator: Validator
     recipe: dict[str, Any]
     replicas: int  # that share each batch, on a CPU
+    whitening_sample: list[Tensor]
+
+    def fit_whitening(self) -> None:
+        """Before the model is judged or saved."""
+        if self.whitening_sample:
+            self.stepper.result.model.fit_whitening(self.whitening_sample)
 
     def model_file(self, state: TrainingState) -> bytes:
         """The model as it stands."""
@@ -124,6 +130,7 @@ class StageSetup:
             replica_count(objective, max(state.batch_sizes.values()), hardware)
             if stage.splits_batches
             else 1,
+            stage.whitening_sample(objective, self.reader),
         )
 
     def _validator(self, stage: Stage, earlier: Model) -> Validator:

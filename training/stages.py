@@ -91,6 +91,10 @@ class Stage:
     def held_out(self, reader: WindowReader) -> Sample:
         return sample_windows([reader], self.shape, self.config.validation.windows)
 
+    def whitening_sample(self, objective: Objective, reader: WindowReader) -> list[Tensor]:
+        """Batches of training audio, if the network's output has a whitening that follows its weights."""
+        return []
+
     def trained(self, model: Model, objective: Any) -> Model:
         """The parts so far, with the one that the objective has trained."""
         return model.with_part(objective.model)
@@ -185,10 +189,19 @@ class OwnStage(ContrastiveStage):
         return self.make(network, self.config.loss)
 
 
-class ClusterStage(Stage):
-    """One round of the student. Its teacher is the part that was trained last: CPC, or the student itself."""
+class StudentStage(Stage):
+    """It trains the layer `phones`."""
 
     part = "student"
+
+    def whitening_sample(self, objective: Objective, reader: WindowReader) -> list[Tensor]:
+        if not objective.model.whitening:
+            return []
+        return [batch.audio for batch in draw_batches(reader, self.shape, CALIBRATION_WINDOWS)]
+
+
+class ClusterStage(StudentStage):
+    """One round of the student. Its teacher is the part that was trained last: CPC, or the student itself."""
 
     def __init__(self, config: Config, classes: dict[str, type[Network]], number: int) -> None:
         super().__init__("student", config, classes)
@@ -211,9 +224,7 @@ class ClusterStage(Stage):
         objective.fit_clusters(batch.to(objective.model.device) for batch in batches)
 
 
-class DistilStage(Stage):
-    part = "student"
-
+class DistilStage(StudentStage):
     def __init__(self, config: Config, classes: dict[str, type[Network]], cache: TeacherCache) -> None:
         super().__init__("distil", config, classes)
         self.cache = cache

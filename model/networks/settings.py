@@ -121,6 +121,8 @@ class StudentSettings(Settings):
     """the softmax temperature of the cluster posteriors in the layer phones"""
     hidden_gain: NonNegativeFloat | None = 0.5
     """the norm of the hidden state in the layer phones, where the head's output has 1; None leaves it out"""
+    hidden_whitening: float = Field(0, ge=0, le=1)
+    """how far that hidden state is whitened over the training audio; 0 standardises it per utterance"""
     detail_gain: NonNegativeFloat = 0.5
     """the norm of the cepstra that the layer phones carries for fine detail"""
     detail_cepstra: int = Field(13, ge=1, le=40)

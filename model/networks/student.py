@@ -2,17 +2,19 @@
 
 from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from cpc_speech.model.features.inference import evaluating
 from cpc_speech.model.layers.blocks import Blocks, layer_norm
 from cpc_speech.model.layers.convolution import StridedConv
 from cpc_speech.model.layers.masks import FrameMasks, frame_masks, standardise
 from cpc_speech.model.layers.products import Linear
 from cpc_speech.model.layers.spectrum import NormalisedCepstra, Perturbation, Spectrogram
+from cpc_speech.model.layers.whitening import Whitening
 from cpc_speech.model.networks.base import Network
 from cpc_speech.model.networks.settings import StudentSettings
 from cpc_speech.model.settings import ALL_LAYERS, MEL_REACH, Layer
@@ -45,6 +47,8 @@ class Student(Network):
         # `student.0` is the input of the blocks, and `student.N` the output of the Nth.
         states = len(self.body.blocks) + 1 if isinstance(self.body, Blocks) else 0
         self.numbered_layers = tuple(f"student.{number}" for number in range(states))
+        is_whitened = settings.hidden_whitening and settings.hidden_gain is not None
+        self.whitening = Whitening(settings.width, settings.hidden_whitening) if is_whitened else None
         self.head: nn.Linear | None
         self.head_kind: HeadKind | None
         self.drop_heads()
@@ -73,6 +77,10 @@ class Student(Network):
     def restructure(self, structure: dict[str, Any]) -> None:
         if structure:
             self.add_head(structure["kind"], structure["outputs"])
+
+    def untrained(self) -> Self:
+        """It has no audio to fit a whitening to, and is a stronger baseline standardised than raw."""
+        return self.rebuilt(self.settings.model_copy(update={"hidden_whitening": 0}))
 
     @property
     def layers_by_depth(self) -> tuple[str, ...]:
@@ -141,10 +149,25 @@ class Student(Network):
             output = (output / (2 * settings.posterior_temperature)).softmax(2)
         coarse = F.normalize(output, dim=2)
         if settings.hidden_gain is not None:
-            state = _directions(hidden.float(), masks.counted[:, :: settings.stride])
-            coarse = torch.cat([coarse, settings.hidden_gain * state], 2)
+            coarse = torch.cat([coarse, settings.hidden_gain * self._state(hidden.float(), masks)], 2)
         detail = _directions(cepstra[..., : settings.detail_cepstra], masks.counted) * masks.padding
         return torch.cat([_interpolate(coarse, settings.stride), settings.detail_gain * detail], 2)
+
+    def _state(self, hidden: Tensor, masks: FrameMasks) -> Tensor:
+        """The hidden state as `phones` has it, at unit length."""
+        if self.whitening:
+            return F.normalize(self.whitening(layer_norm(hidden)), dim=2, eps=NO_DIRECTION)
+        return _directions(hidden, masks.counted[:, :: self.settings.stride])
+
+    def fit_whitening(self, batches: Iterable[Tensor]) -> None:
+        """To the hidden state as it now is, on batches of audio. It has no effect on training."""
+        assert self.whitening
+        frames = []
+        with evaluating(self):
+            for audio in batches:
+                power = self.spectrogram(audio.to(self.device))
+                frames.append(layer_norm(self.hidden(audio, power))[self.padding_mask(power)[..., 0] > 0])
+            self.whitening.fit(torch.cat(frames))
 
 
 def _directions(x: Tensor, counted: Tensor) -> Tensor:

@@ -104,6 +104,7 @@ class Monitor:
         state = self.state
         progress = state.progress
         stepper = self.running.stepper
+        self.running.fit_whitening()
         stepper.hardware.seed(0)  # the same negatives every time; each step seeds itself
         # A later stage is validated after its first step to show where it starts. That is no trained model.
         is_at_start = progress.steps_in_stage == (1 if progress.began.step else 0) and not ends_stage
@@ -196,6 +197,7 @@ class Monitor:
 
     def save(self) -> None:
         if self.folder:
+            self.running.fit_whitening()
             latest = self.running.model_file(self.state)
             filled = replace(self.state, stepper=self.running.stepper.state_dict(), latest=as_tensor(latest))
             filled.save(self.folder, self.keep)
