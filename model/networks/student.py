@@ -47,8 +47,7 @@ class Student(Network):
         # `student.0` is the input of the blocks, and `student.N` the output of the Nth.
         states = len(self.body.blocks) + 1 if isinstance(self.body, Blocks) else 0
         self.numbered_layers = tuple(f"student.{number}" for number in range(states))
-        is_whitened = settings.hidden_whitening and settings.hidden_gain is not None
-        self.whitening = Whitening(settings.width, settings.hidden_whitening) if is_whitened else None
+        self.whitening: Whitening | None
         self.head: nn.Linear | None
         self.head_kind: HeadKind | None
         self.drop_heads()
@@ -59,7 +58,10 @@ class Student(Network):
 
     def add_head(self, kind: HeadKind, outputs: int) -> nn.Linear:
         """A new one, in place of any that it has."""
-        self.head = Linear(self.settings.width, outputs).to(self.device)
+        settings = self.settings
+        self.head = Linear(settings.width, outputs).to(self.device)
+        if settings.hidden_whitening and settings.hidden_gain is not None:
+            self.whitening = Whitening(settings.width, settings.hidden_whitening).to(self.device)
         self.head_kind = kind
         self.layers = ("phones",)
         self.inner_layers = (*self.numbered_layers, "student")
@@ -67,6 +69,7 @@ class Student(Network):
 
     def drop_heads(self) -> None:
         self.head = None
+        self.whitening = None
         self.head_kind = None
         self.layers = ("student",)
         self.inner_layers = self.numbered_layers
