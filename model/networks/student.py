@@ -60,7 +60,8 @@ class Student(Network):
         """A new one, in place of any that it has."""
         settings = self.settings
         self.head = Linear(settings.width, outputs).to(self.device)
-        if settings.hidden_whitening and settings.hidden_gain is not None:
+        is_whitened = settings.hidden_whitening and settings.hidden_gain is not None
+        if is_whitened and not self.whitening:  # a new head leaves the hidden state as it is
             self.whitening = Whitening(settings.width, settings.hidden_whitening).to(self.device)
         self.head_kind = kind
         self.layers = ("phones",)
